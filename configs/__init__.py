@@ -1,0 +1,1 @@
+"""YAML settings for worlds and agents."""

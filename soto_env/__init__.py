@@ -1,0 +1,1 @@
+"""Test-time search over image tokens as a Gymnasium environment."""

@@ -1,0 +1,1 @@
+"""Prompt sets, the runner and its outputs."""

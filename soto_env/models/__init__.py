@@ -1,0 +1,1 @@
+"""Networks and checkpoint readers. They know nothing of search."""

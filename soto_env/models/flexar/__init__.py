@@ -1,0 +1,1 @@
+"""FlexAR, the autoregressive prior."""

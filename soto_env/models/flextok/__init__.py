@@ -1,0 +1,1 @@
+"""FlexTok and its grid twin."""

@@ -1,0 +1,105 @@
+"""The parts of a world. Anything with these members can stand in for the built-in ones.
+
+Shapes: B rows, N = `max_length` tokens, V = `vocab_size`. Tensors are on the world's device, and images are float
+[B, 3, H, W] in [0, 1]. No part draws random numbers, and a row's result never depends on its neighbours.
+FLOPs count two per multiply-add.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from torch import Tensor
+
+from soto_env.tasks import Task
+
+
+@dataclass(frozen=True)
+class Quality:
+    """How much work a decode gets: flow steps, the guidance scale (1 skips the null pass), and APG instead of CFG."""
+
+    steps: int = 20
+    guidance: float = 7.5
+    apg: bool = True
+
+
+class Detokenizer(Protocol):
+    """Turns prefixes into images.
+
+    Attributes:
+        noise_shape: The shape of one standard normal tensor that `decode` starts from; `(0,)` if it needs none.
+    """
+
+    vocab_size: int
+    max_length: int
+    noise_shape: tuple[int, ...]
+
+    def decode(self, tokens: Tensor, lengths: Tensor, noise: Tensor, noise_index: Tensor, quality: Quality) -> Tensor:
+        """Decode the first `lengths[b]` (0 to N) of `tokens` [B, N], starting row b from `noise[noise_index[b]]`.
+
+        Entries past a row's length are ignored, whatever they hold.
+        """
+
+    def flops(self, length: int, quality: Quality) -> float:
+        """Return the cost of decoding one prefix on its own."""
+
+    def token_features(self, tokens: Tensor) -> Tensor:
+        """Describe token ids [...] to a policy, as floats [..., F]."""
+
+
+class PriorCache(Protocol):
+    """What a prior has computed for a batch of prefixes, which may differ in prompt and length. It is a value:
+    nothing that is later done with it changes what it stands for."""
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        """Fork: select rows by a long tensor, with repeats allowed."""
+
+
+class Prior(Protocol):
+    """Proposes the next token."""
+
+    vocab_size: int
+    max_length: int
+
+    def start(self, prompts: Sequence[str], guidance: float) -> PriorCache:
+        """Return one empty prefix for each prompt. The empty string is the unconditional prompt."""
+
+    def extend(self, cache: PriorCache, tokens: Tensor) -> PriorCache:
+        """Append `tokens` [B], one to each row. Rows stay shorter than N: the last token is never fed."""
+
+    def logits(self, cache: PriorCache) -> Tensor:
+        """Return the guided logits of each row's next token, as float32 [B, V]."""
+
+    def join(self, caches: Sequence[PriorCache]) -> PriorCache:
+        """Concatenate the rows of caches that were started with the same guidance."""
+
+    def flops(self, position: int, guidance: float) -> float:
+        """Return the cost of one row's logits for the token at `position` (from 0), given a cache of the rest."""
+
+
+class Verifier(Protocol):
+    """Scores images against tasks.
+
+    Attributes:
+        flops: The cost of scoring one image.
+    """
+
+    flops: float
+
+    def score(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
+        """Score image b against task b, as float32 [B]. Higher is better."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether an image shows what its task asks for, and if not, why."""
+
+    correct: bool
+    reason: str = ""
+
+
+class Judge(Protocol):
+    """Measures accuracy. Search and training never see it."""
+
+    def judge(self, images: Tensor, tasks: Sequence[Task]) -> list[Verdict]:
+        """Judge image b against task b."""

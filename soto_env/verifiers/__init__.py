@@ -1,0 +1,1 @@
+"""Verifiers: tensors in, scores out."""

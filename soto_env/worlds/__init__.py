@@ -1,0 +1,1 @@
+"""Worlds: from names to models."""

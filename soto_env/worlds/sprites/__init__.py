@@ -1,0 +1,1 @@
+"""The bundled world: a miniature of FlexTok and FlexAR that draws emoji scenes."""

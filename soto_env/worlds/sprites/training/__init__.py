@@ -1,0 +1,1 @@
+"""Trains every model of the bundled worlds from scratch."""
