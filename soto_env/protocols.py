@@ -7,7 +7,7 @@ FLOPs count two per multiply-add.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
@@ -103,3 +103,52 @@ class Judge(Protocol):
 
     def judge(self, images: Tensor, tasks: Sequence[Task]) -> list[Verdict]:
         """Judge image b against task b."""
+
+
+Selection = Literal["sum", "rank", "min-max"]
+
+
+@runtime_checkable
+class PrefixVerifier(Protocol):
+    """Scores the tokens instead of the image, so nothing is decoded for it. It can stand wherever a verifier can."""
+
+    flops: float
+
+    def score_prefixes(self, logprobs: Tensor, lengths: Tensor) -> Tensor:
+        """Score prefixes, as float32 [B], from the sum of their tokens' log-probabilities [B] and their lengths [B]."""
+
+
+@runtime_checkable
+class Ensemble(Protocol):
+    """Weighted verifiers. The search calls each member itself, and the score is their weighted sum.
+
+    Attributes:
+        members: Verifiers, none of them an ensemble, each with its weight.
+        selection: How agents compare the candidates of one task: by that sum, or by the weighted sum of the members'
+            ranks or min-max scaled scores among those candidates.
+    """
+
+    @property
+    def members(self) -> Sequence[tuple[Verifier | PrefixVerifier, float]]: ...
+
+    @property
+    def selection(self) -> Selection: ...
+
+
+AnyVerifier = Verifier | PrefixVerifier | Ensemble
+
+
+@runtime_checkable
+class ChecksTasks(Protocol):
+    """Optional for a verifier: refuse a task before any search work."""
+
+    def check(self, task: Task) -> None:
+        """Raise `SotoError` if the task cannot be scored, as when it lacks a reference image."""
+
+
+@runtime_checkable
+class EmbedsPrompts(Protocol):
+    """Optional for a prior: describe prompts to a policy."""
+
+    def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
+        """Return floats [B, E]."""

@@ -1,0 +1,10 @@
+family: sprites
+options: {}
+verifier: sprites
+prompts: sprites-train
+quality: {steps: 4, guidance: 1.0, apg: false}
+micro_batch: 64
+cuda_dtype: float32
+env:
+  schedule: linear
+  guidance: 1.0

@@ -1,0 +1,127 @@
+"""A world: a detokenizer with its prior, a default verifier, a judge, and the settings that suit them."""
+
+import json
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from soto_env.protocols import AnyVerifier, Detokenizer, EmbedsPrompts, Judge, Prior, Quality
+from soto_env.settings import Settings
+from soto_env.tasks import Task
+
+HASHED_EMBEDDING_SIZE = 64
+
+VerifierSpec = str | Mapping[str, Any] | Sequence[Any]
+
+
+class WorldConfig(Settings):
+    """The contents of a world's YAML file.
+
+    Attributes:
+        name: The world's name, by default that of its file or folder.
+        family: Which loader builds the models.
+        options: Settings of that loader, which checks them itself.
+        folder: What paths among the options are relative to, by default the folder of the YAML file.
+        verifier: The default verifier.
+        prompts: The default prompts: a named set, a file or a list.
+        quality: A full-quality decode, which is the unit of budgets.
+        micro_batch: The most images decoded or scored at once.
+        cuda_dtype: The working precision on a GPU. Other devices use float32.
+        env: Defaults for the env's keywords, such as `schedule` and `guidance`.
+        agents: For each agent's name, defaults for its settings; those under its key `env` are env keywords.
+    """
+
+    name: str = "custom"
+    family: str = "custom"
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    folder: Path = Path()
+    verifier: str | dict[str, Any] | list[Any] | None = None
+    prompts: str | tuple[str, ...] = ()
+    quality: Quality = Quality()
+    micro_batch: PositiveInt = 32
+    cuda_dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    env: dict[str, Any] = {}  # noqa: RUF012
+    agents: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+
+
+class World(ABC):
+    """Subclass it and write the `load_*` methods. Each part loads when first used, and only once.
+
+    A world holds no episode, so any number of envs can share it.
+    """
+
+    def __init__(self, config: WorldConfig | None = None, device: str | torch.device = "cpu") -> None:
+        self.config = config or WorldConfig()
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, self.config.cuda_dtype if self.device.type == "cuda" else "float32")
+        self._verifiers: dict[str, AnyVerifier] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # Gymnasium deep-copies an env's keywords into its spec.
+
+    @abstractmethod
+    def load_detokenizer(self) -> Detokenizer:
+        """Build the detokenizer on `self.device`."""
+
+    def load_prior(self) -> Prior | None:
+        """Build the prior. It is never called for `prior="uniform"`, the only choice in a world that has none."""
+        return None
+
+    def load_verifier(self, spec: VerifierSpec | None) -> AnyVerifier:
+        """Build the verifier that `spec` describes; None asks for the world's own."""
+        from soto_env.verifiers import load_verifier
+
+        return load_verifier(spec or self.config.verifier, self.device, self.dtype)
+
+    def load_judge(self) -> Judge | None:
+        """Build the judge, if the world has one."""
+        return None
+
+    def prepare(self, task: Task) -> Task:
+        """Check a task without loading a model, raising `SotoError` if the world cannot draw it.
+
+        Return it, with a record added if it lacks one and the world can derive it from the prompt.
+        """
+        return task
+
+    def embed_prompts(self, prompts: Sequence[str], prior: Prior | None) -> Tensor:
+        """Describe prompts to a policy, as floats [B, E]. `prior` is the one in use, or None if that is uniform.
+
+        Without a prior's own embedding, words and word pairs are counted in hashed buckets, which needs no model.
+        """
+        if isinstance(prior, EmbedsPrompts):
+            return prior.embed_prompts(prompts)
+        counts = [[0.0] * HASHED_EMBEDDING_SIZE for _ in prompts]
+        for row, prompt in zip(counts, prompts, strict=True):
+            words = re.findall(r"\w+", prompt.lower())
+            for term in [*words, *map(" ".join, pairwise(words))]:
+                row[zlib.crc32(term.encode()) % HASHED_EMBEDDING_SIZE] += 1
+        return torch.nn.functional.normalize(torch.tensor(counts, device=self.device))
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        return self.load_detokenizer()
+
+    @cached_property
+    def prior(self) -> Prior | None:
+        return self.load_prior()
+
+    @cached_property
+    def judge(self) -> Judge | None:
+        return self.load_judge()
+
+    def verifier(self, spec: VerifierSpec | None = None) -> AnyVerifier:
+        """Return the verifier that `spec` describes, by default the world's own."""
+        key = json.dumps(spec, sort_keys=True, default=id)
+        if key not in self._verifiers:
+            self._verifiers[key] = self.load_verifier(spec)
+        return self._verifiers[key]
