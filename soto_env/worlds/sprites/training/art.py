@@ -18,20 +18,19 @@ GLYPH_SIZE = CELL_SIZE - 2  # Objects in neighbouring cells never touch.
 
 # Unicode names of the emoji.
 EMOJI = {
-    "airplane": "airplane", "apple": "red apple", "backpack": "school satchel", "banana": "banana",
-    "bear": "bear face", "bed": "bed", "bicycle": "bicycle", "bird": "bird", "boat": "sailboat", "book": "open book",
-    "broccoli": "broccoli", "bus": "bus", "cake": "birthday cake", "car": "automobile", "carrot": "carrot",
-    "cat": "cat", "cell phone": "mobile phone", "chair": "chair", "clock": "alarm clock",
-    "computer keyboard": "keyboard", "computer mouse": "three button mouse", "cow": "cow", "cup": "hot beverage",
-    "dog": "dog", "donut": "doughnut", "elephant": "elephant", "frisbee": "flying disc", "giraffe": "giraffe face",
-    "handbag": "handbag", "horse": "horse", "hot dog": "hot dog", "kite": "kite", "knife": "hocho",
-    "laptop": "personal computer", "motorcycle": "racing motorcycle", "orange": "tangerine", "person": "pedestrian",
-    "pizza": "slice of pizza", "potted plant": "potted plant", "sandwich": "sandwich", "scissors": "black scissors",
-    "sheep": "sheep", "skateboard": "skateboard", "skis": "ski and ski boot", "spoon": "spoon",
-    "sports ball": "soccer ball", "suitcase": "luggage", "teddy bear": "teddy bear", "toilet": "toilet",
-    "toothbrush": "toothbrush", "traffic light": "vertical traffic light", "train": "steam locomotive",
-    "truck": "delivery truck", "tv": "television", "umbrella": "umbrella", "vase": "amphora",
-    "wine glass": "wine glass", "zebra": "zebra face",
+    "airplane": "airplane", "apple": "red apple", "backpack": "school satchel", "banana": "banana", "bear": "bear face",
+    "bed": "bed", "bicycle": "bicycle", "bird": "bird", "boat": "sailboat", "book": "open book", "broccoli": "broccoli",
+    "bus": "bus", "cake": "birthday cake", "car": "automobile", "carrot": "carrot", "cat": "cat face",
+    "cell phone": "mobile phone", "chair": "chair", "clock": "alarm clock", "computer mouse": "three button mouse",
+    "cow": "cow", "cup": "hot beverage", "dog": "dog", "donut": "doughnut", "elephant": "elephant",
+    "frisbee": "flying disc", "giraffe": "giraffe face", "handbag": "handbag", "horse": "horse", "hot dog": "hot dog",
+    "kite": "kite", "knife": "hocho", "laptop": "personal computer", "motorcycle": "racing motorcycle",
+    "orange": "tangerine", "person": "pedestrian", "pizza": "slice of pizza", "potted plant": "potted plant",
+    "sandwich": "sandwich", "scissors": "black scissors", "sheep": "sheep", "skateboard": "skateboard",
+    "spoon": "spoon", "sports ball": "soccer ball", "suitcase": "luggage", "teddy bear": "teddy bear",
+    "toilet": "toilet", "toothbrush": "toothbrush", "traffic light": "vertical traffic light",
+    "train": "steam locomotive", "truck": "delivery truck", "tv": "television", "umbrella": "umbrella",
+    "vase": "amphora", "wine glass": "wine glass", "zebra": "zebra face",
 }  # fmt: skip
 
 

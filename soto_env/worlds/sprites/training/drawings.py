@@ -85,6 +85,11 @@ DRAWINGS: dict[str, list[Shape]] = {
         box(DARK_BLUE, 9, 22, 21, 25.5, radius=1), lower_half(BLUE, 0, -4, 30, 24), oval(DARK_BLUE, 0, 5, 30, 15),
         oval(WHITE, 1, 5.8, 29, 14), oval("#d5dde6", 6, 9.5, 24, 14),
     ],
+    "computer keyboard": [
+        line(BLACK, 15, 9, 15, 6, 20, 4.5, 21, 2), box(BLACK, 0, 8, 30, 22, radius=1.5), box(WHITE, 8, 18.3, 22, 20.4),
+        *(box(WHITE, x, y, x + 2, y + 2) for x in range(2, 27, 3) for y in (9.3, 12.3, 15.3)),
+        *(box(STEEL, x, 18.3, x + 2, 20.4) for x in (2, 5, 23, 26)),
+    ],
     "couch": [
         *(box(BLACK, x, 22, x + 2, 25) for x in (3, 25)), box(DARK_RED, 2.5, 6, 27.5, 22, radius=2.5),
         *(box(RED, x, 7, x + 10.5, 15, radius=2) for x in (4, 15.5)),
@@ -132,7 +137,8 @@ DRAWINGS: dict[str, list[Shape]] = {
     "refrigerator": [
         *(box(BLACK, x, 28, x + 2, 30) for x in (8, 20)), box(DARK, 6, 0, 24, 29, radius=2),
         box(WHITE, 7, 1, 23, 9.6, radius=1.2), box(WHITE, 7, 10.8, 23, 28, radius=1.2),
-        box(STEEL, 21, 1.5, 23, 9.4), box(STEEL, 21, 11, 23, 27.5), box(DARK, 9, 4, 10.5, 8), box(DARK, 9, 13, 10.5, 20),
+        box(STEEL, 21, 1.5, 23, 9.4), box(STEEL, 21, 11, 23, 27.5),
+        box(DARK, 9, 4, 10.5, 8), box(DARK, 9, 13, 10.5, 20),
     ],
     "sink": [
         box(GREY, 11, 20, 19, 30, radius=1), box(WHITE, 12, 20, 18, 29), lower_half(GREY, 0, 3, 30, 24),
@@ -141,9 +147,16 @@ DRAWINGS: dict[str, list[Shape]] = {
         ring(DARK, 12, 0, 20, 8, width=2, angles=(180, 360)), line(BLUE, 19, 4.5, 19, 13, width=1.3),
         box(RED, 7, 7.5, 10, 10.5), box(DARK_BLUE, 21.5, 7.5, 24.5, 10.5),
     ],
+    "skis": [
+        line(RED, 7, 30, 20, 4, 22, 1.5, 24.5, 0.5, width=3), line(DARK_RED, 23, 30, 10, 4, 8, 1.5, 5.5, 0.5, width=3),
+        *(line(BLACK, 15 + side * 3, 20, 15 + side * 5.2, 24.4, width=3.6) for side in (-1, 1)),
+        *(line(DARK, x, 7, x, 29) for x in (2.5, 27.5)), *(box(BLACK, x - 1, 6, x + 1, 11) for x in (2.5, 27.5)),
+        *(oval(BLACK, x - 2.3, 24.5, x + 2.3, 26) for x in (2.5, 27.5)),
+    ],
     "snowboard": [
         box(DARK_BLUE, 10, -3, 20, 7, radius=5), box(DARK_BLUE, 10, 23, 20, 33, radius=5),
-        polygon(DARK_BLUE, 10, 2, 20, 2, 19.2, 15, 20, 28, 10, 28, 10.8, 15), box(SKY, 11.5, -1.8, 18.5, 31.8, radius=3.5),
+        polygon(DARK_BLUE, 10, 2, 20, 2, 19.2, 15, 20, 28, 10, 28, 10.8, 15),
+        box(SKY, 11.5, -1.8, 18.5, 31.8, radius=3.5),
         *(box(BLACK, 9.5, y, 20.5, y + 4, radius=2) for y in (7, 19)), *(box(RED, 14, y, 16, y + 4) for y in (7, 19)),
     ],
     "stop sign": [
