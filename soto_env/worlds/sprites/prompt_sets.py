@@ -1,0 +1,121 @@
+"""The bundled world's named prompt sets, generated from its grammar. No two of their prompts mean the same."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from random import Random
+from typing import TypeVar
+
+from soto_env.errors import SotoError
+from soto_env.tasks import Clause, Record, Task
+from soto_env.worlds.sprites.grammar import compose, describe
+from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS, MAX_OBJECTS, RELATIONS
+
+T = TypeVar("T")
+
+# (objects, relations): how many prompts of sprites-hard have that form.
+HARD_MIX = {(3, 0): 20, (3, 1): 30, (3, 2): 30, (4, 0): 20, (4, 1): 40, (4, 2): 40, (4, 3): 20}
+
+
+@dataclass(frozen=True)
+class _Form:
+    classes: int
+    relations: int = 0
+    colored: bool = False
+    counted: bool = False
+
+
+# GenEval's tasks, each with its share of sprites-train. Only 80 single-object and 240 counting prompts exist.
+_GENEVAL_FORMS = {
+    _Form(1): 30,
+    _Form(2): 450,
+    _Form(1, counted=True): 170,
+    _Form(1, colored=True): 450,
+    _Form(2, relations=1): 450,
+    _Form(2, colored=True): 450,
+}
+_HARD_FORMS = {_Form(objects, relations, colored=True): size for (objects, relations), size in HARD_MIX.items()}
+
+
+def prompt_set(name: str) -> tuple[Task, ...]:
+    """Return the tasks of one of `PROMPT_SETS`, with their records. The first n are a fair sample of the set."""
+    if name not in PROMPT_SETS:
+        raise SotoError(f"Unknown prompt set {name!r}. The sets are {', '.join(PROMPT_SETS)}.")
+    return PROMPT_SETS[name]()
+
+
+def meaning(record: Record) -> Hashable:
+    """Return a value that ignores the order of phrases, and whether A is left of B or B right of A."""
+    positions = set()
+    for clause in record.include:
+        if clause.position:
+            relation, index = clause.position
+            pair = (clause.name, record.include[index].name)
+            horizontal, mirrored = relation in ("left of", "right of"), relation in ("right of", "below")
+            positions.add((horizontal, pair[::-1] if mirrored else pair))
+    return frozenset(replace(clause, position=None) for clause in record.include), frozenset(positions)
+
+
+@cache
+def _test() -> tuple[Task, ...]:
+    return _generate(dict.fromkeys(_GENEVAL_FORMS, 50), Random(1))
+
+
+@cache
+def _hard() -> tuple[Task, ...]:
+    return _generate(_HARD_FORMS, Random(2))
+
+
+@cache
+def _train() -> tuple[Task, ...]:
+    rng = Random(3)
+    sizes = _GENEVAL_FORMS | {form: 10 * size for form, size in _HARD_FORMS.items()}
+    return tuple(sorted(_generate(sizes, rng, avoid=_test() + _hard()), key=lambda _: rng.random()))
+
+
+PROMPT_SETS: dict[str, Callable[[], tuple[Task, ...]]] = {
+    "sprites-train": _train,
+    "sprites-test": _test,
+    "sprites-hard": _hard,
+}
+
+
+def _generate(sizes: dict[_Form, int], rng: Random, avoid: Sequence[Task] = ()) -> tuple[Task, ...]:
+    """Draw new prompts of each form, and spread each form evenly over the result."""
+    taken = {meaning(task.record) for task in avoid if task.record}
+    placed: list[tuple[float, Task]] = []
+    for form, size in sizes.items():
+        for index in range(size):
+            record = _sample(form, rng)
+            while (key := meaning(record)) in taken:
+                record = _sample(form, rng)
+            taken.add(key)
+            placed.append(((index + 0.5) / size, Task(describe(record), record)))
+    return tuple(task for _, task in sorted(placed, key=lambda entry: entry[0]))
+
+
+def _sample(form: _Form, rng: Random) -> Record:
+    phrases = [
+        Clause(
+            name,
+            count=_pick(range(2, MAX_OBJECTS + 1), rng) if form.counted else 1,
+            color=_pick(COLORS, rng) if form.colored else None,
+        )
+        for name in _pick_distinct(CLASSES, form.classes, rng)
+    ]
+    gaps = range(form.classes - 1)
+    related = _pick_distinct(gaps, form.relations, rng)
+    while True:
+        with suppress(SotoError):  # Some chains do not fit the grid, such as four objects in a row.
+            return compose(phrases, [_pick(RELATIONS, rng) if gap in related else None for gap in gaps])
+
+
+def _pick(options: Sequence[T], rng: Random) -> T:
+    """Python promises the same numbers in every version only for `random()`, not for `choice` or `shuffle`."""
+    return options[int(rng.random() * len(options))]
+
+
+def _pick_distinct(options: Sequence[T], count: int, rng: Random) -> list[T]:
+    left = list(options)
+    return [left.pop(_pick(range(len(left)), rng)) for _ in range(count)]
