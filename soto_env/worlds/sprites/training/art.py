@@ -40,7 +40,7 @@ def load_glyphs(font: Path = NOTO_EMOJI) -> Tensor:
         raise SotoError(f"No emoji font at {font}. Install Debian's fonts-noto-color-emoji package.")
     face = ImageFont.truetype(font, FONT_SIZE)
     pictures = [draw(name) if name in DRAWINGS else _emoji(EMOJI[name], face) for name in CLASSES]
-    pixels = np.stack([_fit(picture) for picture in pictures])
+    pixels = np.stack([np.asarray(_fit(picture)) for picture in pictures])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
 
 
