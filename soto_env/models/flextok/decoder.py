@@ -22,6 +22,10 @@ class Modulation:
     blocks: Tensor
     head: Tensor
 
+    def split(self) -> list["Modulation"]:
+        """Return one for each time."""
+        return list(map(Modulation, self.blocks.split(1), self.head.split(1)))
+
 
 class Timing(nn.Module):
     """The half of the decoder that depends on time alone. A sampler needs only its outputs, as a small table."""
