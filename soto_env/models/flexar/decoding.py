@@ -1,0 +1,90 @@
+"""Attention for one new position of each cached row.
+
+The network sees [B, G, D]: the G guidance branches stand where a sequence's positions would.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from soto_env.models.flexar.cache import Indices, Store, to_device
+from soto_env.models.flexar.network import attend
+from soto_env.models.flexar.text import EncodedPrompt, distinct
+
+
+class _Seats:
+    """Moves B rows to given seats among `count`, and back. Empty seats repeat row 0."""
+
+    def __init__(self, seats: Indices, count: int, device: torch.device) -> None:
+        self.in_order = np.array_equal(seats, np.arange(count))
+        rows = np.zeros(count, np.int64)
+        rows[seats] = np.arange(len(seats))
+        self.seats, self.rows = to_device(seats, device), to_device(rows, device)
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x if self.in_order else x.index_select(0, self.rows)
+
+    def collect(self, x: Tensor) -> Tensor:
+        return x if self.in_order else x.index_select(0, self.seats)
+
+
+class TextAttention:
+    """Cross-attention for one branch. Rows that share a prompt form one sequence of queries over its keys."""
+
+    def __init__(self, prompts: Sequence[EncodedPrompt]) -> None:
+        unique, which = distinct(prompts)
+        device = unique[0].keys_values.device
+
+        # Cutting at the mean size gives at most two groups a prompt, however unevenly the rows are spread.
+        counts = np.bincount(which)
+        self.size = -(-len(prompts) // len(unique))
+        groups = -(-counts // self.size)
+        empty = groups * self.size - counts
+        seats = np.empty_like(which)
+        seats[np.argsort(which, kind="stable")] = np.arange(len(which)) + np.repeat(empty.cumsum() - empty, counts)
+        self.seats = _Seats(seats, int(groups.sum()) * self.size, device)
+
+        tables = [unique[index].keys_values for index in np.repeat(np.arange(len(unique)), groups).tolist()]
+        table = tables[0][None] if len(tables) == 1 else pad_sequence(tables, batch_first=True)
+        self.keys, self.values = table[:, :, :, 0].unbind(2), table[:, :, :, 1].unbind(2)
+        lengths = np.array([part.shape[0] for part in tables])
+        self.mask = _mask(lengths, device)
+
+    def __call__(self, layer: int, q: Tensor) -> Tensor:
+        """Attend from [B, H, d]."""
+        q = self.seats.spread(q).unflatten(0, (-1, self.size))
+        return self.seats.collect(attend(q, self.keys[layer], self.values[layer], self.mask).flatten(0, 1))
+
+
+class Step:
+    """The `Context` that writes position `positions[b]` of store row `slots[b]`, and attends where the keys lie."""
+
+    def __init__(self, store: Store, slots: Indices, positions: Indices, text: Sequence[TextAttention]) -> None:
+        device = store.layers[0].device
+        self.store, self.text = store, text
+        self.seats = _Seats(slots, store.used, device)
+        self.positions = to_device(positions, device)
+        self.span = int(positions.max()) + 1
+        lengths = np.full(store.used, self.span)
+        lengths[slots] = positions + 1
+        self.mask = _mask(lengths, device)
+
+    def attend_tokens(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        stored = self.store.layers[layer]
+        stored[self.seats.seats, :, :, self.positions] = torch.stack([k, v], dim=1).flatten(2, 3)
+        keys, values = stored[: self.store.used, :, :, : self.span].transpose(2, 3).unbind(1)
+        queries = self.seats.spread(q).flatten(1, 2)[:, None]
+        return self.seats.collect(attend(queries, keys, values, self.mask, scale=scale)).reshape(q.shape)
+
+    def attend_text(self, layer: int, q: Tensor) -> Tensor:
+        return torch.stack([branch(layer, part) for branch, part in zip(self.text, q.unbind(1), strict=True)], dim=1)
+
+
+def _mask(lengths: Indices, device: torch.device) -> Tensor | None:
+    """Mark the first `lengths[b]` positions; no mask if they are equal, which allows the fastest kernels."""
+    if lengths.min() == lengths.max():
+        return None
+    return to_device(np.arange(lengths.max()) < lengths[:, None], device)

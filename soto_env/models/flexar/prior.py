@@ -1,0 +1,158 @@
+"""FlexAR as a `Prior`: guided next-token logits from a cache that forks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from soto_env.errors import SotoError
+from soto_env.models.flexar.cache import FlexARCache, Store, capacity, to_device
+from soto_env.models.flexar.decoding import Step, TextAttention
+from soto_env.models.flexar.labels import NO_CLASS, class_label
+from soto_env.models.flexar.network import FlexAR
+from soto_env.models.flexar.release import load_flexar, read_release
+from soto_env.models.flexar.text import PromptCache, T5Encoder, TextEncoder, distinct
+from soto_env.protocols import PriorCache
+
+
+def _branches(guidance: float) -> int:
+    return 1 if guidance == 1 else 2
+
+
+def _own(cache: PriorCache) -> FlexARCache:
+    assert isinstance(cache, FlexARCache), "this cache belongs to another kind of prior"
+    return cache
+
+
+class FlexARPrior:
+    """Runs a FlexAR on its own device and in its own dtype. Its weights must not change afterwards.
+
+    A text-conditional model needs `text_encoder`. A class-conditional one reads each prompt with `class_label`.
+    """
+
+    def __init__(self, model: FlexAR, text_encoder: TextEncoder | None = None) -> None:
+        self.model, self.config = model, model.config
+        self.vocab_size, self.max_length = self.config.vocab_size, self.config.max_length
+        if (text_encoder is None) != (self.config.text_width is None):
+            raise SotoError("A text-conditional FlexAR needs a text encoder, and a class-conditional one takes none")
+        self._encode = None if text_encoder is None else PromptCache(model, text_encoder)
+        self._empty = [] if self._encode is None else self._encode([""])
+        # A cache that is extended without a fork hands its grouping of rows by prompt on to its successor.
+        self._text: WeakKeyDictionary[FlexARCache, list[TextAttention]] = WeakKeyDictionary()
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | Path,
+        text_encoder: TextEncoder | None = None,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> Self:
+        """Read a folder in the released layout, with the T5 that it names unless `text_encoder` is given."""
+        release = read_release(folder)
+        model = load_flexar(release, device=device, dtype=dtype)
+        if text_encoder is None and release.text_model is not None:
+            text_encoder = T5Encoder(release.text_model, release.text_length, device, dtype)
+        return cls(model, text_encoder)
+
+    @torch.inference_mode()
+    def start(self, prompts: Sequence[str], guidance: float) -> FlexARCache:
+        """Return one empty prefix for each prompt. The empty string is the unconditional prompt."""
+        if not math.isfinite(guidance):
+            raise SotoError(f"guidance must be finite, got {guidance}")
+        unique, which = distinct(prompts)
+        rows, branches, like = len(unique), _branches(guidance), self.model.start
+        labels = np.full((rows, branches), NO_CLASS)
+        encoded = np.full(rows, None)
+        if self._encode is None:
+            labels[:, 0] = self._labels(unique)
+        else:
+            encoded[:] = self._encode(unique)
+        no_tokens = like.new_empty(rows * branches, 0, self.config.width)
+        x = self.model.inputs(no_tokens, to_device(labels, like.device).flatten())
+        store = Store(self.config, rows, branches, like)
+        stores, positions = np.full(rows, store), np.zeros(rows, np.int64)
+        blank = FlexARCache(guidance, x[::branches, 0], encoded, stores, store.take_rows(rows), positions)
+        return self._feed(blank, x.view(rows, branches, self.config.width))[torch.from_numpy(which)]
+
+    @torch.inference_mode()
+    def extend(self, cache: PriorCache, tokens: Tensor) -> FlexARCache:
+        """Append `tokens` [B], one to each row."""
+        cache = _own(cache)
+        if tokens.shape != (len(cache),):
+            raise SotoError(f"Expected one token for each of {len(cache)} rows, got shape {list(tokens.shape)}")
+        if (cache.positions >= self.max_length).any():
+            raise SotoError(f"A prefix cannot be extended past {self.max_length - 1} tokens: the last is never fed")
+        x = self.model.embedding(tokens)
+        if self.model.positions is not None:
+            x = x + self.model.positions[to_device(cache.positions, x.device)]
+        return self._feed(cache, x[:, None].expand(-1, _branches(cache.guidance), -1))
+
+    @torch.no_grad()
+    def logits(self, cache: PriorCache) -> Tensor:
+        """Return the guided logits of each row's next token, as float32 [B, V]."""
+        return self.model.head(_own(cache).hidden).float()
+
+    def join(self, caches: Sequence[PriorCache]) -> FlexARCache:
+        """Concatenate the rows of caches that were started with the same guidance."""
+        return FlexARCache.join([_own(cache) for cache in caches])
+
+    @torch.no_grad()
+    def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
+        """Return float32 [B, E]: the text encoder's mean hidden state, or the class's start vector."""
+        unique, which = distinct(prompts)
+        like = self.model.start
+        if self._encode is None:
+            labels = to_device(np.array(self._labels(unique), np.int64), like.device)
+            table = self.model.inputs(like.new_empty(len(unique), 0, self.config.width), labels)[:, 0]
+        else:
+            table = torch.stack([prompt.pooled for prompt in self._encode(unique) or self._empty])
+        return table.float()[to_device(which, like.device)]
+
+    def flops(self, position: int, guidance: float) -> float:
+        """Return the cost of one row's logits for the token at `position`.
+
+        Work that depends on the prompt's length, its encoding and cross-attention's scores, is left out.
+        """
+        c = self.config
+        projections = (4 if c.text_width is None else 6) * c.width + (3 if c.gated else 2) * c.mlp_width
+        block = c.width * (projections + 2 * (position + 1))
+        return 2.0 * (_branches(guidance) * c.depth * block + c.vocab_size * c.width)
+
+    def cache_bytes(self, length: int, guidance: float) -> int:
+        """Return the size of the keys and values of one row of `length` tokens that shares nothing.
+
+        While rows are copied, the old ones exist too. A batch joined from several caches reserves a quarter more rows.
+        """
+        c = self.config
+        return 2 * _branches(guidance) * c.depth * c.width * capacity(c, length + 1) * self.model.start.element_size()
+
+    def _labels(self, prompts: Sequence[str]) -> list[int]:
+        assert self.config.num_classes is not None
+        return [class_label(prompt, self.config.num_classes) for prompt in prompts]
+
+    def _feed(self, cache: FlexARCache, x: Tensor) -> FlexARCache:
+        """Run the next position of every row and branch, from its input [B, G, D]."""
+        if not len(cache):
+            return cache
+        text = self._text.pop(cache, [])
+        if self._encode is not None and not text:
+            branches = [cache.prompts.tolist(), self._empty * len(cache)]
+            text = [TextAttention(prompts) for prompts in branches[: x.shape[1]]]
+        store, slots = cache.claim()
+        output = self.model.trunk(x, Step(store, slots, cache.positions, text))
+        hidden = output[:, 0]
+        if cache.guidance != 1:
+            # The head is affine and the two weights sum to 1, so guiding its input equals guiding the logits.
+            hidden = torch.lerp(output[:, 1], hidden, cache.guidance)
+        stores = np.full(len(cache), store)
+        result = replace(cache, hidden=hidden, stores=stores, slots=slots, positions=cache.positions + 1)
+        self._text[result] = text
+        return result
