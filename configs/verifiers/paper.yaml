@@ -1,0 +1,3 @@
+# The paper's ensemble: eight members of equal weight, compared by rank.
+selection: rank
+members: [clip, image-reward, aesthetic, cycle-reward, hpsv2, pickscore, likelihood, grounded]

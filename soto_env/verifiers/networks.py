@@ -1,0 +1,81 @@
+"""Loading verifiers' networks strictly, and counting their cost."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from soto_env import hub
+from soto_env.errors import SotoError
+from soto_env.models.checkpoint import _check_shapes
+
+
+def assign_weights(
+    module: nn.Module, state: Mapping[str, Tensor], path: Path, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Give a module, which may be on the meta device, exactly the tensors read from `path`, and freeze it."""
+    expected, found = ({name: list(tensor.shape) for name, tensor in d.items()} for d in (module.state_dict(), state))
+    _check_shapes(path, expected, found)
+    placed = {name: t.to(device, dtype if t.is_floating_point() else t.dtype) for name, t in state.items()}
+    module.load_state_dict(placed, assign=True)
+    module.requires_grad_(False).eval()
+
+
+def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    """Load a transformers model class from a folder, refusing weights that transformers would fill in at random."""
+    with reading(folder):
+        model, report = kind.from_pretrained(
+            folder,
+            dtype=dtype,
+            local_files_only=True,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    faults = [f"tensor {name} is missing" for name in sorted(report["missing_keys"])]
+    faults += [f"tensor {name} has the wrong shape" for name, *_ in sorted(report["mismatched_keys"])]
+    faults += [f"tensor {name} is left over" for name in sorted(report["unexpected_keys"])]
+    if faults:
+        raise SotoError(f"{folder} does not match its config: {faults[0]}.")
+    return model.requires_grad_(False).eval().to(device)
+
+
+def load_tokenizer(source: str | Path, licence: str | None = None) -> Any:
+    """Load a transformers tokenizer from a repository or folder."""
+    vocabulary = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt")
+    optional = ["config.json", "special_tokens_map.json", "merges.txt", "spiece.model"]
+    folder = hub.fetch(source, ["tokenizer_config.json", vocabulary], optional=optional, licence=licence)
+    from transformers import AutoTokenizer
+
+    with reading(folder):
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a library's failure on a user's model files, whatever its type, into a short `SotoError`."""
+    try:
+        yield
+    except (SotoError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise SotoError(f"Cannot load {path}: {type(error).__name__}: {reason:.200}") from error
+
+
+def count_flops(module: nn.Module, *args: Tensor, **kwargs: Tensor) -> float:
+    """Count the FLOPs of `module(*args, **kwargs)` from shapes alone: the call runs on the meta device."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, device="meta", dtype=torch.float32 if tensor.is_floating_point() else None)
+
+    state = {name: blank(tensor) for name, tensor in chain(module.named_parameters(), module.named_buffers())}
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        torch.func.functional_call(module, state, tuple(map(blank, args)), {k: blank(v) for k, v in kwargs.items()})
+    return float(counter.get_total_flops())

@@ -1,0 +1,218 @@
+"""From a user's description of a verifier to checked options. Nothing in a description is ever imported or run."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Any, Literal
+
+import yaml
+from pydantic import Field
+
+from soto_env.errors import SotoError, suggest
+from soto_env.settings import Settings, find_config, read_yaml
+
+if TYPE_CHECKING:
+    import torch
+
+    from soto_env.protocols import AnyVerifier, PrefixVerifier, Selection, Verifier
+
+GROUP = "soto_env.verifiers"
+
+BUILT_IN = {
+    "aesthetic": "aesthetic:Options",
+    "clip": "similarity:ClipOptions",
+    "cycle-reward": "cycle_reward:Options",
+    "dino": "dino:Options",
+    "dreamsim": "dreamsim:Options",
+    "dual-encoder": "similarity:DualEncoderOptions",
+    "grounded": "grounded:Options",
+    "hpsv2": "hpsv2:Options",
+    "image-reward": "image_reward:Options",
+    "likelihood": "likelihood:Options",
+    "pickscore": "pickscore:Options",
+    "siglip": "similarity:SiglipOptions",
+    "sprites": "spec:SpritesOptions",
+}
+SHIPPED_ENSEMBLES = ("paper",)
+MAX_DEPTH = 8
+
+
+class VerifierOptions(Settings):
+    """The options of one verifier. A subclass adds fields and writes `load`."""
+
+    @abstractmethod
+    def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
+        """Build the verifier on `device`, with `dtype` as its working precision."""
+
+
+class SpritesOptions(VerifierOptions):
+    """The sprites world's own verifier."""
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
+        from soto_env.worlds.sprites.loader import load_sprite_verifier
+
+        return load_sprite_verifier(device)
+
+
+@dataclass(frozen=True)
+class WeightedEnsemble:
+    """The built-in `protocols.Ensemble`."""
+
+    members: tuple[tuple[Verifier | PrefixVerifier, float], ...]
+    selection: Selection = "sum"
+
+
+class EnsembleOptions(VerifierOptions):
+    """Verifiers with weights. `selection` is how agents compare candidates; the score is always the weighted sum."""
+
+    members: tuple[Any, ...] = Field(min_length=1)
+    selection: Literal["sum", "rank", "min-max"] = "sum"
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
+        from soto_env.protocols import Ensemble
+
+        members: list[tuple[Verifier | PrefixVerifier, float]] = []
+        for options, weight in self.members:
+            member = options.load(device, dtype)
+            if isinstance(member, Ensemble):
+                members += [(inner, weight * share) for inner, share in member.members]
+            else:
+                members.append((member, weight))
+        return WeightedEnsemble(tuple(members), self.selection)
+
+
+class _Live(VerifierOptions):
+    verifier: Any
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
+        return self.verifier
+
+
+class _Weight(Settings):
+    weight: float
+
+
+def load_verifier(spec: Any, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> AnyVerifier:
+    """Build the verifier that `spec` describes (see `parse_verifier`), by default in float32."""
+    import torch
+
+    return parse_verifier(spec).load(torch.device(device), dtype or torch.float32)
+
+
+def parse_verifier(spec: Any) -> VerifierOptions:
+    """Check a spec without loading a model, or raise `SotoError`. A spec is one of these:
+
+    - a name: `"clip"`, the repository or folder of a dual encoder, or a YAML file that holds a mapping;
+    - a mapping with options: `{"name": "clip", "model": "openai/clip-vit-base-patch32"}`;
+    - a list of specs, with weights as `{"name": "clip", "weight": 2}` or `("clip", 2)`;
+    - a mapping with such a list: `{"members": [...], "selection": "rank"}`;
+    - the same on one line: `"rank(2*clip:model=openai/clip-vit-base-patch32 + aesthetic)"`, or in YAML's flow style;
+    - an object that follows `Verifier`, `PrefixVerifier` or `Ensemble`, or a `VerifierOptions`.
+    """
+    return _parse(spec, 0)
+
+
+def verifier_names() -> list[str]:
+    """Return the built-in names and those of installed plug-ins."""
+    return sorted({*BUILT_IN, *SHIPPED_ENSEMBLES, *entry_points(group=GROUP).names})
+
+
+def _parse(spec: Any, depth: int) -> VerifierOptions:
+    if depth > MAX_DEPTH:
+        raise SotoError("The verifier's ensembles nest too deeply. Does a file name itself?")
+    if isinstance(spec, VerifierOptions):
+        return spec
+    if spec is None:
+        raise SotoError(f"No verifier is set. Choose one of: {', '.join(verifier_names())}.")
+    if isinstance(spec, str):
+        return _parse(_from_text(spec.strip()), depth)
+    if isinstance(spec, Sequence):
+        return _ensemble({"members": spec}, depth)
+    if not isinstance(spec, Mapping):
+        return _live(spec)
+    if "members" in spec:
+        return _ensemble(spec, depth)
+    options = dict(spec)
+    name = options.pop("name", None)
+    if not isinstance(name, str):
+        raise SotoError(f"A verifier's mapping needs a 'name' or a list of 'members', got {spec!r:.80}.")
+    if name in SHIPPED_ENSEMBLES or name.endswith((".yaml", ".yml")):
+        return _parse(read_yaml(find_config("verifiers", name)) | options, depth + 1)
+    if "/" in name:
+        name, options = "dual-encoder", {"model": name} | options
+    kind = _options_class(name)
+    try:
+        return kind.parse(options)
+    except SotoError as error:
+        raise SotoError(f"Verifier {name!r}: {error}") from None
+
+
+def _options_class(name: str) -> type[VerifierOptions]:
+    if name in BUILT_IN:
+        return EntryPoint(name, f"soto_env.verifiers.{BUILT_IN[name]}", GROUP).load()
+    for entry in entry_points(group=GROUP, name=name):
+        kind = entry.load()
+        if not (isinstance(kind, type) and issubclass(kind, VerifierOptions)):
+            raise SotoError(f"The entry point of verifier {name!r}, {entry.value}, must be a VerifierOptions subclass.")
+        return kind
+    raise SotoError(f"Unknown verifier {name!r}. Nearest: {suggest(name, verifier_names())}.")
+
+
+def _live(verifier: Any) -> VerifierOptions:
+    scores = hasattr(verifier, "score") or hasattr(verifier, "score_prefixes")
+    ensemble = hasattr(verifier, "members") and hasattr(verifier, "selection")
+    if isinstance(verifier, type) or not (ensemble or (scores and hasattr(verifier, "flops"))):
+        raise SotoError(f"{verifier!r:.80} is not a verifier: an object with `score(images, tasks)` and `flops`.")
+    return _Live(verifier=verifier)
+
+
+def _ensemble(spec: Mapping[str, Any], depth: int) -> VerifierOptions:
+    options = EnsembleOptions.parse(spec)
+    members = []
+    for member in options.members:
+        weight = 1.0
+        if isinstance(member, Mapping):
+            member = dict(member)
+            weight = member.pop("weight", weight)
+        elif isinstance(member, tuple | list) and len(member) == 2 and isinstance(member[1], int | float):
+            member, weight = member
+        parsed = _parse(member, depth + 1)
+        if weight := _Weight.parse({"weight": weight}).weight:  # A member without a say is never loaded.
+            members.append((parsed, weight))
+    if not members:
+        raise SotoError("An ensemble needs a member whose weight is not 0.")
+    return EnsembleOptions(members=tuple(members), selection=options.selection)
+
+
+def _from_text(text: str) -> Any:
+    """Turn the one-line form into a mapping or a list."""
+    if text.startswith(("{", "[")):
+        return _yaml(text)
+    if match := re.fullmatch(r"([\w-]+)\((.*)\)", text):
+        return {"selection": match[1], "members": [_term(term) for term in match[2].split("+")]}
+    terms = [_term(term) for term in text.split("+")]
+    return terms[0] if len(terms) == 1 and "weight" not in terms[0] else terms
+
+
+def _term(text: str) -> dict[str, Any]:
+    """Read `WEIGHT*NAME:KEY=VALUE,KEY=VALUE`, where only the name is needed."""
+    head, _, tail = text.partition(":")
+    weight, star, name = head.rpartition("*")
+    term: dict[str, Any] = {"name": name.strip()} | ({"weight": weight.strip()} if star else {})
+    for option in tail.split(",") if tail else ():
+        key, equals, value = (part.strip() for part in option.partition("="))
+        if not equals:
+            raise SotoError(f"Write a verifier's options as NAME:KEY=VALUE,KEY=VALUE, got {text.strip()!r:.80}.")
+        term[key] = None if value == "null" else value  # Settings convert text to each field's own type.
+    return term
+
+
+def _yaml(text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise SotoError(f"The verifier {text!r:.80} is not valid YAML.") from error
