@@ -1,1 +1,8 @@
-"""The dynamics of search."""
+"""The dynamics of search over tokens: state, candidates, schedule, scoring, cache and cost."""
+
+from soto_env.search.answers import Agent, Answer, Node
+from soto_env.search.scoring import Scores
+from soto_env.search.simulator import Simulator
+from soto_env.search.state import Proposal, State
+
+__all__ = ["Agent", "Answer", "Node", "Proposal", "Scores", "Simulator", "State"]

@@ -35,6 +35,7 @@ class WorldConfig(Settings):
         prompts: The default prompts: a named set, a file or a list.
         quality: A full-quality decode, which is the unit of budgets.
         micro_batch: The most images decoded or scored at once.
+        max_rows: About how many prefixes agents and evaluations hold in the prior's cache at once.
         cuda_dtype: The working precision on a GPU. Other devices use float32.
         env: Defaults for the env's keywords, such as `schedule` and `guidance`.
         agents: For each agent's name, defaults for its settings; those under its key `env` are env keywords.
@@ -48,6 +49,7 @@ class WorldConfig(Settings):
     prompts: str | tuple[str, ...] = ()
     quality: Quality = Quality()
     micro_batch: PositiveInt = 32
+    max_rows: PositiveInt = 1024
     cuda_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     env: dict[str, Any] = {}  # noqa: RUF012
     agents: dict[str, dict[str, Any]] = {}  # noqa: RUF012

@@ -1,0 +1,103 @@
+"""What agents share: settings with a world's defaults, sizing from a budget, and the record of a search."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from soto_env.errors import SotoError
+from soto_env.search import Answer, Node, Simulator, State
+from soto_env.settings import Settings
+from soto_env.tasks import Task
+
+MAX_BUDGET = 1_000_000
+
+
+class SearchAgent(Settings):
+    """An agent is its settings. Those left unset come from the world's YAML file, under the agent's name.
+
+    Attributes:
+        env: Env keywords that suit the agent, such as `schedule`. Keywords given to the env itself win.
+    """
+
+    name: ClassVar[str]
+
+    env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+    def search(self, env: Any, tasks: Iterable[Task | str], budget: float = 64, seed: int = 0) -> list[Answer]:
+        """Answer each task within `budget`. `env` is a `Simulator` or one of our envs, whose episode is left alone."""
+        check_budget(budget)
+        if isinstance(tasks, str):
+            raise SotoError("Expected a list of prompts, got one string.")
+        simulator = env if isinstance(env, Simulator) else env.unwrapped.simulator
+        given = [task if isinstance(task, Task) else Task(task) for task in tasks]
+        simulator.prepare(given)
+        agent = self.parse(self.defaults(simulator) | self.model_dump(exclude_unset=True))
+        suited = {key: value for key, value in agent.env.items() if key not in simulator.keywords}
+        with torch.no_grad():
+            return agent.solve(simulator.variant(**suited), given, budget, seed)
+
+    def defaults(self, simulator: Simulator) -> dict[str, Any]:
+        """Return the settings that suit a simulator."""
+        return simulator.world.config.agents.get(self.name, {})
+
+    @abstractmethod
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
+        """Do the search, with the settings resolved."""
+
+
+class Trace:
+    """Collects the scored candidates of a batch of tasks, and turns the winners into answers."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._tasks = tasks
+        self._nodes: list[list[Node]] = [[] for _ in tasks]
+
+    def add(
+        self, seen: State, lengths: Tensor, scores: Tensor, owners: Tensor, parents: Tensor, kept: Tensor
+    ) -> Tensor:
+        """Record the rows of `seen` and return their indices [B], for their children to name as `parents`.
+
+        `owners` [B] indexes the tasks, `lengths` [B] leaves out any lookahead, and `kept` lists the surviving rows.
+        """
+        survives = torch.zeros_like(seen.done).index_fill(0, kept, True)
+        columns = (owners, parents, seen.seeds, seen.tokens, seen.lengths, lengths, scores, survives)
+        indices = []
+        for owner, parent, seed, tokens, end, *rest in zip(*(column.tolist() for column in columns), strict=True):
+            indices.append(len(self._nodes[owner]))
+            self._nodes[owner].append(Node(parent, seed % 2**64, tuple(tokens[:end]), *rest))
+        return owners.new_tensor(indices)
+
+    def answers(self, simulator: Simulator, best: State, nodes: Tensor) -> list[Answer]:
+        """Return the answers, given each task's winning row and its index [T] in the trace."""
+        settings = simulator.keywords | simulator.settings.model_dump(mode="json")
+        rows = zip(self._tasks, self._nodes, nodes.tolist(), best.actions.tolist(), simulator.spent(best), strict=True)
+        return [
+            Answer(
+                task=task,
+                tokens=trace[index].tokens,
+                score=trace[index].score,
+                spent=spent,
+                seed=trace[index].seed,
+                actions=tuple(action for action in actions if action >= 0),
+                settings=settings,
+                trace=tuple(trace),
+            )
+            for task, trace, index, actions, spent in rows
+        ]
+
+
+def check_budget(budget: float) -> None:
+    """Refuse a budget that cannot buy one answer."""
+    if not 1 <= budget <= MAX_BUDGET:
+        raise SotoError(f"The budget must be from 1, the cost of one sample, to {MAX_BUDGET:,}; got {budget}.")
+
+
+def largest(fits: Callable[[int], bool], low: int, high: int) -> int:
+    """Return the largest size up to `high` that fits, by bisection, or else `low`."""
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low

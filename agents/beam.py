@@ -1,0 +1,141 @@
+"""Beam search and lookahead search, as in the SoTo paper (EPFL-VILAB/search-over-tokens)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+
+from soto_agents.base import SearchAgent, Trace, largest
+from soto_env.search import Answer, Simulator
+from soto_env.tasks import Task
+
+MAX_POOL = 16_384
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of a beam search, for one task.
+
+    Attributes:
+        beams: The prefixes expanded.
+        pool: Their children in all. If they do not divide evenly, the better beams get one more.
+        scored: False when there is nothing to choose between, and no answer to score.
+        ahead: Tokens of lookahead.
+    """
+
+    beams: int
+    pool: int
+    scored: bool
+    ahead: int
+
+
+class Beam(SearchAgent):
+    """At each step, expand every beam, score all the children, and keep the best by this step's score alone.
+
+    The search is the largest that fits the budget and these settings.
+
+    Attributes:
+        width: The beams kept, as far as the budget gives each of them two children.
+        children: The most children of one beam. It is at most the env's `num_candidates`, if that was given.
+        ratio: Without a `width`, the children of one beam divided by the width.
+    """
+
+    name = "beam"
+
+    width: PositiveInt | None = None
+    children: PositiveInt | None = None
+    ratio: PositiveFloat = 2.0
+
+    def defaults(self, simulator: Simulator) -> dict[str, Any]:
+        if simulator.settings.prior != "uniform":
+            return super().defaults(simulator)
+        # The paper's training-free search. With no prior to fill in tokens, each one has to be chosen.
+        detokenizer = simulator.world.detokenizer
+        schedule = list(range(1, min(detokenizer.max_length, 32) + 1))
+        return {"width": 5, "children": max(round(detokenizer.vocab_size / 100), 2), "env": {"schedule": schedule}}
+
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
+        plan = self.plan(simulator, budget)
+        count = max(math.ceil(step.pool / step.beams) for step in plan)
+        simulator = simulator.variant(num_candidates=count)
+        beams, trace = simulator.start(tasks, seed), Trace(tasks)
+
+        # For each beam: its task, its place among that task's beams, and its node in the trace.
+        owners = torch.arange(len(tasks), device=simulator.device)
+        places, nodes = torch.zeros_like(owners), torch.full_like(owners, -1)
+        for step, width in zip(plan, [*(step.beams for step in plan[1:]), 1], strict=True):
+            # A task's pool is dealt to its beams in turns, best beam first.
+            turns = torch.arange(count, device=owners.device) * owners.bincount()[owners, None] + places[:, None]
+            parents, actions = (simulator.propose(beams).mask[:, :count] & (turns < step.pool)).nonzero(as_tuple=True)
+            beams, owners, nodes = simulator.advance(beams[parents], actions), owners[parents], nodes[parents]
+            if not step.scored:
+                continue
+            seen = simulator.extend(beams, step.ahead) if step.ahead else beams
+            scores = simulator.evaluate(seen)
+            order, places = simulator.order(scores.members, owners)
+            kept, places = order[places < width], places[places < width]
+            nodes = trace.add(seen, beams.lengths, scores.total, owners, nodes, kept)
+            beams, owners, nodes = beams[kept], owners[kept], nodes[kept]
+        return trace.answers(simulator, beams, nodes)
+
+    def plan(self, simulator: Simulator, budget: float) -> list[Step]:
+        """Return the steps of the largest search that fits the budget."""
+
+        def fits(extra: int) -> bool:
+            return simulator.costs.in_units(_cost(simulator, self._steps(simulator, extra))) <= budget
+
+        return self._steps(simulator, largest(fits, 0, (MAX_POOL - 1) * len(simulator.schedule)))
+
+    def _steps(self, simulator: Simulator, extra: int) -> list[Step]:
+        """Give each step one candidate, and deal out `extra` more in turns, early steps first."""
+        schedule, detokenizer = simulator.schedule, simulator.world.detokenizer
+        limit = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else MAX_POOL
+        children = min(self.children or limit, limit, detokenizer.vocab_size)
+        share, rest = divmod(extra, len(schedule))
+        size = share + 1
+        if self.width:
+            width = min(self.width, max(size // 2, math.ceil(size / children)))
+        else:
+            width = max(round(math.sqrt(size / self.ratio)), math.ceil(size / children))
+
+        steps, pool = [], 1
+        for index, length in enumerate(schedule):
+            wanted, last = size + (index < rest), index == len(schedule) - 1
+            beams = min(width, pool, wanted)
+            pool = min(wanted, beams * children)
+            # The last step looks no further, so that the answer's score is that of its own tokens.
+            ahead = self._ahead(detokenizer.max_length - length) if pool > 1 and not last else 0
+            steps.append(Step(beams, pool, pool > 1 or last, ahead))
+        return steps
+
+    def _ahead(self, left: int) -> int:
+        return 0
+
+
+class Lookahead(Beam):
+    """Beam search that extends each candidate greedily before scoring it, and then discards the extension.
+
+    Attributes:
+        lookahead: The tokens added; None completes the sequence.
+    """
+
+    name = "lookahead"
+
+    lookahead: PositiveInt | None = 8
+
+    def _ahead(self, left: int) -> int:
+        return min(self.lookahead or left, left)
+
+
+def _cost(simulator: Simulator, steps: Sequence[Step]) -> float:
+    """The most FLOPs that a plan can take. Siblings share the prior's work up to the token in which they differ."""
+    costs, total, start = simulator.costs, 0.0, 0
+    for step, end in zip(steps, simulator.schedule, strict=True):
+        shared = start + 1 if simulator.settings.branch_at == "first" else end
+        each = costs.prior(shared, end + step.ahead) + step.scored * costs.score(end + step.ahead)
+        total += float(step.beams * costs.prior(start, shared) + step.pool * each)
+        start = end
+    return total

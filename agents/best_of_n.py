@@ -1,0 +1,64 @@
+"""Best-of-N sampling, and plain sampling as its smallest case."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from pydantic import PositiveInt
+
+from soto_agents.base import SearchAgent, Trace, largest
+from soto_env.search import Answer, Simulator
+from soto_env.search.randomness import derive_seeds
+from soto_env.tasks import Task
+
+
+class BestOfN(SearchAgent):
+    """Score independent samples and keep the best. Each has its own seed, so this searches over decoder noise too.
+
+    Attributes:
+        samples: The most samples to draw, by default as many as the budget buys.
+    """
+
+    name = "best-of-n"
+
+    samples: PositiveInt | None = None
+
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
+        costs, end = simulator.costs, simulator.schedule[-1]
+        each = float(costs.prior(0, end) + costs.score(end))
+        # The last bound only binds when samples are nearly free, as under a verifier that needs no decode.
+        count = largest(lambda n: costs.in_units(n * each) <= budget, 1, self.samples or int(64 * budget))
+        return best_of(count, simulator, tasks, seed)
+
+
+class Direct(SearchAgent):
+    """Draw one sample from the prior: generation without search. It is best-of-N's first sample, and costs 1."""
+
+    name = "direct"
+
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
+        return best_of(1, simulator, tasks, seed)
+
+
+def best_of(count: int, simulator: Simulator, tasks: Sequence[Task], seed: int) -> list[Answer]:
+    """Answer each task with the best of `count` samples."""
+    simulator = simulator.variant(num_candidates=1)
+    roots = simulator.start(tasks, seed)
+    places = torch.arange(len(tasks) * count, device=simulator.device)
+    owners, turns = places // count, places % count
+    seeds = torch.where(turns == 0, roots.seeds[owners], derive_seeds(roots.seeds[owners], turns))
+
+    parts, scores = [], []
+    for rows in places.split(simulator.world.config.max_rows):
+        state = simulator.reseed(roots[owners[rows]], seeds[rows])
+        for _ in simulator.schedule:
+            state = simulator.advance(state, torch.zeros_like(rows))
+        state = replace(state, cache=None)  # Finished samples need not hold on to the prior's memory.
+        parts.append(state)
+        scores.append(simulator.evaluate(state))
+
+    samples, trace = simulator.join(parts), Trace(tasks)
+    order, ranks = simulator.order(torch.cat([part.members for part in scores]), owners)
+    best, totals = order[ranks == 0], torch.cat([part.total for part in scores])
+    nodes = trace.add(samples, samples.lengths, totals, owners, torch.full_like(owners, -1), best)
+    return trace.answers(simulator, samples[best], nodes[best])

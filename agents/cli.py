@@ -1,0 +1,30 @@
+"""The `soto` command. Each subcommand is a dataclass of flags with a `run` method, which imports what it needs."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tyro
+
+from soto_agents.cli_eval import Eval
+from soto_agents.cli_search import Search
+from soto_env.errors import SotoError
+
+COMMANDS: dict[str, Any] = {
+    "search": Search,
+    "eval": Eval,
+}
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a user's mistake."""
+    description = "Test-time search over image tokens."
+    command = tyro.extras.subcommand_cli_from_dict(COMMANDS, prog="soto", description=description, args=args)
+    try:
+        command.run()
+    except (SotoError, OSError) as error:
+        print(f"soto: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,10 @@
+# The paper's beam search over grid tokens: eight equal steps, which are 32 tokens each in GridAR.
+agent: beam
+budget: 1000
+settings: {width: 5, children: 10}
+env:
+  schedule: linear
+  branch_at: last
+  temperature: 1.0
+  top_k: 0
+  top_p: 0.0

@@ -1,0 +1,10 @@
+# The paper's lookahead search. The budget is a ceiling that lets it run at this size.
+agent: lookahead
+budget: 1000
+settings: {width: 5, children: 10, lookahead: 8}
+env:
+  schedule: geometric
+  branch_at: last
+  temperature: 1.0
+  top_k: 0
+  top_p: 0.0

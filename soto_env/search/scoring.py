@@ -1,0 +1,97 @@
+"""From images to scores, and from scores to an order of candidates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from soto_env.errors import SotoError
+from soto_env.protocols import AnyVerifier, ChecksTasks, Ensemble, PrefixVerifier, Selection
+from soto_env.tasks import Task
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the verifier makes of B prefixes.
+
+    Attributes:
+        total: [B], the weighted sum of the members' scores. Its scale is fixed, so it serves as the reward.
+        members: [B, M], each member's own score. A plain verifier is one member.
+        pixels: uint8 [B, H, W, 3], if asked for.
+    """
+
+    total: Tensor
+    members: Tensor
+    pixels: Tensor | None = None
+
+
+class Scorer:
+    """The only caller of the verifier, which it treats as an ensemble of one or more members."""
+
+    def __init__(self, verifier: AnyVerifier, device: torch.device) -> None:
+        weighted = verifier.members if isinstance(verifier, Ensemble) else [(verifier, 1.0)]
+        self.selection: Selection = verifier.selection if isinstance(verifier, Ensemble) else "sum"
+        self.members = [member for member, _ in weighted]
+        self.weights = torch.tensor([float(weight) for _, weight in weighted], device=device)
+        self.flops = sum(member.flops for member in self.members)
+        self.needs_images = not all(isinstance(member, PrefixVerifier) for member in self.members)
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Raise `SotoError` if a member cannot score one of the tasks."""
+        for member in self.members:
+            if isinstance(member, ChecksTasks):
+                for task in tasks:
+                    member.check(task)
+
+    def __call__(self, images: Tensor | None, tasks: Sequence[Task], logprobs: Tensor, lengths: Tensor) -> Tensor:
+        """Return each member's scores for one micro-batch, as [B, M]."""
+        columns = []
+        for member in self.members:
+            if isinstance(member, PrefixVerifier):
+                scores = member.score_prefixes(logprobs, lengths)
+            else:
+                assert images is not None
+                scores = member.score(images, tasks)
+            if not isinstance(scores, Tensor) or scores.shape != (len(tasks),):
+                got = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
+                raise SotoError(
+                    f"The verifier {type(member).__name__} must return a tensor of shape [{len(tasks)}], got {got}."
+                )
+            columns.append(scores.to(self.weights))
+        return torch.stack(columns, 1)
+
+    def total(self, members: Tensor, tasks: Sequence[Task]) -> Tensor:
+        """Check the members' scores [B, M] and return their weighted sums [B]."""
+        for row, column in (~members.isfinite()).nonzero()[:1].tolist():
+            name = type(self.members[column]).__name__
+            raise SotoError(f"The verifier {name} returned {members[row, column].item()} for {tasks[row].prompt!r}.")
+        return (members * self.weights).sum(1)
+
+    def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Sort rows by group and then best first, keeping their order at ties.
+
+        Return the rows [B] in that order, and the place of each within its group, from 0.
+        """
+        if self.selection != "sum":
+            members = members.clone()
+            for group in groups.unique():
+                rows = groups == group
+                members[rows] = (_ranks if self.selection == "rank" else _min_max)(members[rows])
+        by_merit = (members * self.weights).sum(1).argsort(descending=True, stable=True)
+        sorted_groups, by_group = groups[by_merit].sort(stable=True)
+        places = torch.arange(len(groups), device=groups.device) - torch.searchsorted(sorted_groups, sorted_groups)
+        return by_merit[by_group], places
+
+
+def _ranks(scores: Tensor) -> Tensor:
+    """Rank each column of [n, M] upwards. Ties share their mean rank, so a member with nothing to say has no vote."""
+    columns = scores.T.contiguous()
+    rising = columns.sort().values
+    return (torch.searchsorted(rising, columns) + torch.searchsorted(rising, columns, right=True)).T / 2
+
+
+def _min_max(scores: Tensor) -> Tensor:
+    """Scale each column of [n, M] to [0, 1], or to 0 if it is flat."""
+    low, high = scores.aminmax(dim=0)
+    return torch.where(high - low > 1e-8, (scores - low) / (high - low), 0)

@@ -1,0 +1,307 @@
+"""The dynamics, once: every env and agent is made of these calls."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from soto_env.errors import SotoError
+from soto_env.protocols import AnyVerifier, Ensemble, PrefixVerifier, Prior, Quality
+from soto_env.search.candidates import Sampler, append
+from soto_env.search.config import EnvSettings, schedule_lengths
+from soto_env.search.decoding import Decoder, to_pixels
+from soto_env.search.ledger import Account, Costs, Ledger
+from soto_env.search.randomness import as_seeds, mix, prompt_key
+from soto_env.search.scoring import Scorer, Scores
+from soto_env.search.state import Batch, Proposal, State, join, merge
+from soto_env.tasks import Task
+from soto_env.worlds import World, load_world
+from soto_env.worlds.world import VerifierSpec
+
+MAX_PROMPT_CHARACTERS = 10_000
+
+B = TypeVar("B", bound=Batch)
+Actions = Tensor | np.ndarray | Sequence[int]
+
+
+class Simulator:
+    """Batched dynamics over explicit states. It takes the env's keywords, and loads each model when first needed.
+
+    Attributes:
+        keywords: The keywords as given. `settings` adds the world's defaults to them.
+        ledger: What all calls have cost.
+    """
+
+    def __init__(
+        self,
+        world: str | Path | World = "sprites",
+        verifier: VerifierSpec | AnyVerifier | None = None,
+        device: str | torch.device | None = None,
+        **keywords: Any,
+    ) -> None:
+        self.world = load_world(world, device)
+        self.device = self.world.device
+        self.settings = EnvSettings.parse(self.world.config.env | keywords)
+        self.keywords: dict[str, Any] = {"world": world, "verifier": verifier, "device": device, **keywords}
+        self.quality = self.settings.quality or self.world.config.quality
+        self.micro_batch = self.settings.micro_batch or self.world.config.micro_batch
+        self.ledger = Ledger()
+
+    def variant(self, **keywords: Any) -> "Simulator":
+        """Return a simulator with other settings that shares this one's ledger and images, but not its states."""
+        other = Simulator(**self.keywords | {"world": self.world} | keywords)
+        other.keywords["world"] = self.keywords["world"]
+        other.ledger, other._decoder = self.ledger, self._decoder
+        return other
+
+    @cached_property
+    def schedule(self) -> tuple[int, ...]:
+        """The prefix's length after each step."""
+        return schedule_lengths(self.settings.schedule, self.world.detokenizer.max_length)
+
+    @cached_property
+    def costs(self) -> Costs:
+        """The price list."""
+        scorer = self._scorer
+        return Costs(
+            self.world.detokenizer, self._prior, self._guidance, self.quality, scorer.flops, scorer.needs_images
+        )
+
+    def prepare(self, tasks: Iterable[Task | str]) -> list[Task]:
+        """Check tasks, raising `SotoError` before any model work, and return them as the world completes them."""
+        given = [task if isinstance(task, Task) else Task(task) for task in tasks]
+        if not given:
+            raise SotoError("There are no prompts.")
+        for task in given:
+            if not isinstance(task.prompt, str) or not task.prompt.strip():
+                raise SotoError(f"A prompt must be text that is not empty, got {task.prompt!r:.80}.")
+            if len(task.prompt) > MAX_PROMPT_CHARACTERS:
+                raise SotoError(
+                    f"A prompt has {len(task.prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}."
+                )
+        prepared = {task: self.world.prepare(task) for task in dict.fromkeys(given)}
+        self._scorer.check(list(prepared.values()))
+        return [prepared[task] for task in given]
+
+    @torch.no_grad()
+    def start(self, tasks: Iterable[Task | str], seeds: Tensor | Iterable[int] | int = 0) -> State:
+        """Return an empty prefix for each task, under one seed or one each, and open its account."""
+        prepared, sampler = self.prepare(tasks), self._sampler
+        with self.ledger.timing():
+            tokens = torch.zeros(len(prepared), self.world.detokenizer.max_length, dtype=torch.long, device=self.device)
+            zeros = tokens[:, 0].clone()
+            roots = State(
+                tokens=tokens,
+                lengths=zeros,
+                logprobs=zeros.float(),
+                done=zeros.bool(),
+                actions=tokens - 1,
+                seeds=zeros,
+                root_keys=zeros,
+                keys=zeros,
+                accounts=np.array([Account(task) for task in prepared]),
+                cache=sampler.start([task.prompt for task in prepared], self.device),
+            )
+            return self.reseed(roots, seeds)
+
+    def reseed(self, roots: State, seeds: Tensor | Iterable[int] | int) -> State:
+        """Give empty prefixes other seeds, and so other candidates and noise. They keep their accounts."""
+        if not isinstance(seeds, Tensor):
+            seeds = as_seeds(seeds if isinstance(seeds, Iterable) else [seeds] * len(roots))
+        if seeds.shape != (len(roots),):
+            raise SotoError(f"Expected {len(roots)} seeds, got shape {list(seeds.shape)}.")
+        if roots.lengths.any():
+            raise SotoError("Only empty prefixes can take another seed.")
+        seeds = seeds.to(self.device)
+        keys = mix(torch.tensor([prompt_key(task.prompt) for task in roots.tasks], device=self.device), seeds)
+        return replace(roots, seeds=seeds, root_keys=keys, keys=keys, proposal=None)
+
+    @torch.no_grad()
+    def propose(self, state: State) -> Proposal:
+        """Return each row's candidates. They are drawn and charged once, so propose first and fork afterwards."""
+        if state.proposal is not None:
+            return state.proposal
+        with self.ledger.timing():
+            proposal = self._branch(
+                _host(state.done), lambda r: self._no_moves(state[r]), lambda r: self._moves(state[r])
+            )
+            if self.settings.stop_action:
+                can_stop = (state.lengths > 0) & ~state.done
+                proposal = replace(proposal, mask=torch.cat([proposal.mask, can_stop[:, None]], 1))
+        object.__setattr__(state, "proposal", proposal)  # A memo: what the state stands for does not change.
+        return proposal
+
+    @torch.no_grad()
+    def advance(self, state: State, actions: Actions) -> State:
+        """Take one step in each row. A masked action plays action 0, and finished rows stay as they are."""
+        chosen = torch.as_tensor(self.check_actions(actions, len(state)), device=self.device)[:, None]
+        proposal = self.propose(state)
+        with self.ledger.timing():
+            chosen = chosen * proposal.mask.gather(1, chosen)
+            step = (state.actions >= 0).sum(1, keepdim=True).clamp_max(state.actions.shape[1] - 1)
+            history = torch.where(state.done[:, None], state.actions, state.actions.scatter(1, step, chosen))
+            stays = _host(state.done | (chosen[:, 0] == self.settings.num_candidates))
+            moved = self._branch(stays, lambda r: self._stay(state[r]), lambda r: self._move(proposal[r], chosen[r]))
+            return replace(moved, actions=history)
+
+    @torch.no_grad()
+    def extend(self, state: State, count: int) -> State:
+        """Look ahead: add up to `count` of the likeliest tokens to each row. The result is for scoring only."""
+        with self.ledger.timing():
+            lengths = _host(state.lengths)
+            targets = np.minimum(lengths + count, state.tokens.shape[1])
+            return self._stay(self._sampler.fill(state, lengths, targets, greedy=True))
+
+    def score(self, state: State, quality: Quality | None = None) -> Tensor:
+        """Decode and score each prefix, as [B]. A lower `quality` gives a cheaper preview."""
+        return self.evaluate(state, quality).total
+
+    @torch.no_grad()
+    def evaluate(self, state: State, quality: Quality | None = None, pixels: bool = False) -> Scores:
+        """Like `score`, with each ensemble member's score and, if asked for, the pictures."""
+        if not state.logprobs.isfinite().all():
+            raise SotoError("The prior returned logits that are not numbers.")
+        scorer, costs, shown = self._scorer, self.costs, []
+        with self.ledger.timing():
+            state = replace(state, cache=None, proposal=None)
+            members = state.logprobs.new_empty(len(state), len(scorer.members))
+            by_length = state.lengths.argsort(stable=True)  # Short prefixes decode faster among themselves.
+            for rows in by_length.split(self.micro_batch) if len(state) else ():
+                part = state[rows]
+                images = self._decode(part, quality) if pixels or scorer.needs_images else None
+                if pixels and images is not None:
+                    shown.append(to_pixels(images))
+                members[rows] = scorer(images, part.tasks, part.logprobs, part.lengths)
+                self.ledger.verifier_images += len(part) * scorer.needs_images
+                self.ledger.charge(part.accounts, costs.verify)
+            pictures = torch.cat(shown)[by_length.argsort()] if shown else None
+            return Scores(scorer.total(members, state.tasks), members, pictures)
+
+    @torch.no_grad()
+    def pixels(self, state: State) -> Tensor:
+        """Decode each prefix without scoring it, as uint8 [B, H, W, 3]."""
+        with self.ledger.timing():
+            state = replace(state, cache=None, proposal=None)
+            starts = range(0, len(state), self.micro_batch)
+            return torch.cat([to_pixels(self._decode(state[i : i + self.micro_batch], None)) for i in starts])
+
+    @torch.no_grad()
+    def draw(self, tasks: Sequence[Task], seeds: Iterable[int], prefixes: Sequence[Sequence[int]]) -> Tensor:
+        """Decode prefixes of prepared tasks as [B, 3, H, W], free of charge: for viewers and judges, not for agents."""
+        size = self.world.detokenizer.max_length
+        tokens = torch.tensor([[*prefix, *[0] * (size - len(prefix))] for prefix in prefixes], device=self.device)
+        lengths = torch.tensor([len(prefix) for prefix in prefixes], device=self.device)
+        keys = mix(torch.tensor([prompt_key(task.prompt) for task in tasks]), as_seeds(seeds)).to(self.device)
+        parts = zip(*(values.split(self.micro_batch) for values in (tokens, lengths, keys)), strict=True)
+        return torch.cat([self._decoder(part[0], part[1], part[2], self.quality) for part in parts])
+
+    def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Compare candidates within their `groups` [B] as the verifier asks, given `Scores.members`.
+
+        Return the rows [B], by group and then best first, and the place of each within its group, from 0.
+        """
+        return self._scorer.order(members, groups)
+
+    def join(self, states: Sequence[State]) -> State:
+        """Concatenate the rows of states."""
+        return join(states, self._prior)
+
+    def spent(self, state: State) -> list[float]:
+        """Return what has been spent on each row's task, in units of budget."""
+        return [self.costs.in_units(account.flops) for account in state.accounts]
+
+    @torch.no_grad()
+    def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
+        """Describe prompts to a policy, as [B, E]."""
+        return self.world.embed_prompts(prompts, self._prior).float()
+
+    @torch.no_grad()
+    def token_features(self, tokens: Tensor) -> Tensor:
+        """Describe tokens [...] to a policy, as [..., F]."""
+        return self.world.detokenizer.token_features(tokens).float()
+
+    def check_actions(self, actions: Actions, rows: int) -> np.ndarray:
+        """Return `actions` as int64 [rows], or raise `SotoError`."""
+        values = _host(actions) if isinstance(actions, Tensor) else np.asarray(actions)
+        count = self.settings.num_candidates + self.settings.stop_action
+        if values.shape != (rows,) or values.dtype.kind not in "iu":
+            raise SotoError(f"Expected integer actions of shape [{rows}], got {values.dtype} {list(values.shape)}.")
+        if (wrong := values[(values < 0) | (values >= count)]).size:
+            raise SotoError(f"Actions go from 0 to {count - 1}, got {wrong[0]}.")
+        return values.astype(np.int64)
+
+    def _moves(self, state: State) -> Proposal:
+        lengths = _host(state.lengths)
+        if self.settings.branch_at == "last":
+            stems = self._step_ends(lengths) - 1
+            state, lengths = self._sampler.fill(state, lengths, stems), stems
+        return self._sampler.candidates(state, lengths, self.settings.num_candidates)
+
+    def _no_moves(self, state: State) -> Proposal:
+        zeros = state.tokens.new_zeros(len(state), self.settings.num_candidates)
+        only_first = zeros + torch.arange(zeros.shape[1], device=self.device) == 0
+        return Proposal(zeros, zeros.float(), only_first, replace(state))
+
+    def _move(self, proposal: Proposal, chosen: Tensor) -> State:
+        lengths = _host(proposal.stem.lengths)
+        child = append(
+            proposal.stem, proposal.tokens.gather(1, chosen)[:, 0], proposal.logprobs.gather(1, chosen)[:, 0]
+        )
+        child = self._sampler.fill(child, lengths + 1, self._step_ends(lengths))
+        return replace(child, done=child.lengths == self.schedule[-1])
+
+    def _stay(self, state: State) -> State:
+        return replace(state, done=torch.ones_like(state.done), proposal=None)
+
+    def _step_ends(self, lengths: np.ndarray) -> np.ndarray:
+        return np.asarray(self.schedule)[np.searchsorted(self.schedule, lengths, side="right")]
+
+    def _branch(
+        self, condition: np.ndarray, then: Callable[[np.ndarray], B], otherwise: Callable[[np.ndarray], B]
+    ) -> B:
+        """Call `then` on the rows that meet a condition and `otherwise` on the rest, and merge the results."""
+        cases = [(np.flatnonzero(condition), then), (np.flatnonzero(~condition), otherwise)]
+        return merge([(rows, call(rows)) for rows, call in [c for c in cases if len(c[0])] or cases[:1]], self._prior)
+
+    def _decode(self, state: State, quality: Quality | None) -> Tensor:
+        quality = quality or self.quality
+        images = self._decoder(state.tokens, state.lengths, state.root_keys, quality)
+        self.ledger.decoder_passes += len(state) * quality.steps * (1 if quality.guidance == 1 else 2)
+        self.ledger.charge(state.accounts, self.costs.decode(_host(state.lengths), quality))
+        return images
+
+    @cached_property
+    def _prior(self) -> Prior | None:
+        if self.settings.prior == "uniform":
+            return None
+        if self.world.prior is None:
+            raise SotoError(f"The world {self.world.config.name!r} has no prior, so only prior='uniform' works.")
+        return self.world.prior
+
+    @property
+    def _guidance(self) -> float:
+        return self.settings.guidance if self.settings.prior == "conditional" else 1.0
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        vocab_size = self.world.detokenizer.vocab_size
+        return Sampler(self._prior, self._guidance, vocab_size, self.settings, self.costs, self.ledger)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.world.detokenizer, self.settings.cache_mb)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        given = self.keywords["verifier"]
+        live = hasattr(given, "score") or isinstance(given, Ensemble | PrefixVerifier)
+        return Scorer(given if live else self.world.verifier(given), self.device)
+
+
+def _host(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy()

@@ -1,0 +1,116 @@
+"""The state of a search: a batch of prefixes, as a value that can be forked and joined."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from soto_env.protocols import Prior, PriorCache
+from soto_env.tasks import Task
+
+Rows = Tensor | np.ndarray | Sequence[int] | slice | int
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Fields that all have one entry a row."""
+
+    tokens: Tensor
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: Rows) -> Self:
+        """Fork: select rows by indices, with repeats allowed, or by a mask or a slice."""
+        everything = np.arange(len(self))
+        picked = np.atleast_1d(everything[rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
+        if np.array_equal(picked, everything):
+            return self
+        on_device = torch.as_tensor(picked, device=self.tokens.device)
+        values = [getattr(self, field.name) for field in fields(self)]
+        return type(self)(
+            *(v if v is None else v[picked if isinstance(v, np.ndarray | Batch) else on_device] for v in values)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class State(Batch):
+    """B prefixes of up to N tokens. `state[rows]` forks them, with the prior's cache.
+
+    Attributes:
+        tokens: [B, N], with 0 past each length.
+        lengths: [B].
+        logprobs: [B], the sum of the tokens' log-probabilities.
+        done: [B], whether the schedule has ended or the row has stopped.
+        actions: [B, N], the action of each step so far, then -1.
+        seeds: [B], the seed of each row's episode.
+        root_keys: [B], the hash of seed and prompt, which fixes the decoder's noise.
+        keys: [B], the hash of those and the prefix, which fixes the next tokens drawn.
+        accounts: [B], each row's `Account`.
+        cache: What the prior has computed, or None if it is uniform. A prefix's last token is fed only when its
+            successor is wanted, so candidates that get pruned cost the prior nothing.
+        proposal: The candidates, once `propose` has drawn them, so that no fork pays for them again.
+    """
+
+    lengths: Tensor
+    logprobs: Tensor
+    done: Tensor
+    actions: Tensor
+    seeds: Tensor
+    root_keys: Tensor
+    keys: Tensor
+    accounts: np.ndarray
+    cache: PriorCache | None
+    proposal: "Proposal | None" = None
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Each row's task."""
+        return [account.task for account in self.accounts]
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal(Batch):
+    """The K candidates of each row. A masked candidate repeats the first, which is what its action plays.
+
+    Attributes:
+        tokens: [B, K], in the order drawn.
+        logprobs: [B, K], under the guided, tempered and filtered prior.
+        mask: [B, K], or [B, K + 1] with the stop action: which actions are legal. Action 0 always is.
+        stem: What the chosen token is appended to, with every token fed to the prior.
+    """
+
+    logprobs: Tensor
+    mask: Tensor
+    stem: State
+
+
+B = TypeVar("B", bound=Batch)
+
+
+def join(batches: Sequence[B], prior: Prior | None) -> B:
+    """Concatenate rows. Proposals survive only if every state has one."""
+    if len(batches) == 1:
+        return batches[0]
+
+    def concatenate(values: list[Any]) -> Any:
+        if any(value is None for value in values):
+            return None
+        if isinstance(values[0], Tensor):
+            return torch.cat(values)
+        if isinstance(values[0], np.ndarray):
+            return np.concatenate(values)
+        if isinstance(values[0], Batch):
+            return join(values, prior)
+        return prior.join(values) if prior else None
+
+    return type(batches[0])(*(concatenate([getattr(b, f.name) for b in batches]) for f in fields(batches[0])))
+
+
+def merge(parts: Sequence[tuple[np.ndarray, B]], prior: Prior | None) -> B:
+    """Put a split batch back together. Each part comes with its rows' places in the whole."""
+    places = np.concatenate([rows for rows, _ in parts])
+    return join([part for _, part in parts], prior)[places.argsort()]

@@ -1,0 +1,33 @@
+import pytest
+from hypothesis import settings
+from toy_world import toy_world
+
+from soto_env import load_world
+from soto_env.worlds import registry
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+# A test that takes `world` runs in each of these.
+WORLDS = ["toy"]
+
+
+@pytest.fixture(params=WORLDS)
+def world(request):
+    return toy_world() if request.param == "toy" else load_world(request.param, "cpu")
+
+
+@pytest.fixture
+def prompts():
+    """Prompts that every world can draw."""
+    return ["a photo of a red car", "a photo of two dogs", "a photo of a cat left of a blue kite"]
+
+
+@pytest.fixture
+def toy_yaml(tmp_path, monkeypatch):
+    """The toy world as a user's YAML file."""
+    monkeypatch.setitem(registry.FAMILIES, "toy", "toy_world:ToyWorld")
+    path = tmp_path / "toy" / "world.yaml"
+    path.parent.mkdir()
+    path.write_text("family: toy\nquality: {steps: 2, guidance: 1}\n")
+    return path
