@@ -323,3 +323,8 @@ def test_t5_from_the_name_in_the_config(tmp_path):
     assert_close(prior.embed_prompts(PROMPTS[:1])[0], hidden[0, :6].mean(0))
     with pytest.warns(UserWarning, match="first 16 tokens"):
         assert encoder.encode(["dog " * 40])[1].shape == (1, 16)
+
+
+def test_a_folder_without_a_t5_is_named(tmp_path):
+    with pytest.raises(SotoError, match=f"text encoder .*{tmp_path.name}"):
+        text.T5Encoder(tmp_path, 16, "cpu", torch.float32)

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from soto_env.errors import SotoError
@@ -37,7 +38,7 @@ class T5Encoder:
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, report = T5EncoderModel.from_pretrained(name, dtype=dtype, output_loading_info=True)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise SotoError(f"Cannot load the text encoder {name}: {str(error).splitlines()[0]}") from error
         if report["missing_keys"]:
             raise SotoError(f"The text encoder {name} lacks the tensor {min(report['missing_keys'])}")
