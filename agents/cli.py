@@ -18,8 +18,13 @@ COMMANDS: dict[str, Any] = {
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake."""
-    description = "Test-time search over image tokens."
-    command = tyro.extras.subcommand_cli_from_dict(COMMANDS, prog="soto", description=description, args=args)
+    command = tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="soto",
+        description="Test-time search over image tokens.",
+        args=args,
+        config=(tyro.conf.DisallowNone,),
+    )
     try:
         command.run()
     except (SotoError, OSError) as error:

@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from soto_agents.cli_options import RunOptions, progress_bar
+from soto_agents.cli_options import RunOptions, flag, progress_bar
 from soto_env.errors import SotoError
 
 
@@ -12,9 +13,9 @@ from soto_env.errors import SotoError
 class Eval(RunOptions):
     """Run an agent on many prompts, and write results.jsonl, summary.json and the images."""
 
-    prompts: str
+    prompts: Annotated[str, flag("NAME|FILE")]
     """A named set such as sprites-test, a .txt file of one prompt a line, or a GenEval .jsonl file."""
-    limit: int | None = None
+    limit: Annotated[int | None, flag("N")] = None
     """Take this many prompts, evenly across GenEval's tags."""
 
     def run(self) -> None:

@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
@@ -14,29 +14,34 @@ if TYPE_CHECKING:
     from soto_agents.run_config import RunConfig
 
 
+def flag(metavar: str | None = None) -> Any:
+    """Name a flag's value in the help, which then leaves the default to the flag's own description."""
+    return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     """A flag that is given overrides `--config`, which overrides the defaults."""
 
-    world: str | None = None
+    world: Annotated[str | None, flag("NAME|PATH")] = None
     """A world's name, folder or YAML file. Default: sprites."""
-    prior: Literal["conditional", "unconditional", "uniform"] | None = None
+    prior: Annotated[Literal["conditional", "unconditional", "uniform"] | None, flag()] = None
     """What proposes tokens. Default: conditional."""
-    verifier: str | None = None
+    verifier: Annotated[str | None, flag("SPEC")] = None
     """What scores images. Default: the world's."""
-    agent: str | None = None
+    agent: Annotated[str | None, flag("NAME")] = None
     """direct, best-of-n, beam or lookahead. Default: beam."""
-    budget: float | None = None
+    budget: Annotated[float | None, flag("B")] = None
     """The compute for each prompt, in full decodes with their scoring. Default: 64."""
-    seed: int | None = None
+    seed: Annotated[int | None, flag("N")] = None
     """Default: 0."""
-    device: str | None = None
+    device: Annotated[str | None, flag("DEVICE")] = None
     """Such as cpu or cuda:1. Default: the best one present."""
-    config: str | None = None
+    config: Annotated[str | None, flag("NAME|FILE")] = None
     """A YAML file of settings, or a shipped one such as paper-beam."""
-    out: Path | None = None
+    out: Annotated[Path | None, flag("DIR")] = None
     """The folder to write to. Default: a new one under runs/."""
-    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 
     def resolve(self) -> "RunConfig":

@@ -5,10 +5,11 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
-from soto_agents.cli_options import RunOptions, progress_bar
+from soto_agents.cli_options import RunOptions, flag, progress_bar
 from soto_env.errors import SotoError
 from soto_env.tasks import Task
 
@@ -17,9 +18,9 @@ from soto_env.tasks import Task
 class Search(RunOptions):
     """Search for one prompt's image, and write best.png and search.png, a picture of the search."""
 
-    prompt: tyro.conf.Positional[str]
+    prompt: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="PROMPT")]
     """What to draw."""
-    reference: Path | None = None
+    reference: Annotated[Path | None, flag("IMAGE")] = None
     """An image to search towards, for verifiers that compare with one."""
 
     def run(self) -> None:

@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import settings
-from toy_world import toy_world
+from toy_world import flexar_toy_world, toy_world
 
 from soto_env import load_world
 from soto_env.worlds import registry
@@ -8,13 +8,14 @@ from soto_env.worlds import registry
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
-# A test that takes `world` runs in each of these.
-WORLDS = ["toy"]
+TOYS = {"toy": toy_world, "flexar-toy": flexar_toy_world}
+WORLDS = [*TOYS]
 
 
 @pytest.fixture(params=WORLDS)
 def world(request):
-    return toy_world() if request.param == "toy" else load_world(request.param, "cpu")
+    """Each world in turn."""
+    return TOYS[request.param]() if request.param in TOYS else load_world(request.param, "cpu")
 
 
 @pytest.fixture

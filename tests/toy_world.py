@@ -2,14 +2,18 @@
 
 import zlib
 from collections import Counter
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from soto_env import SotoError, Task, World, WorldConfig
+from soto_env.models.flexar import FlexARPrior
 from soto_env.protocols import Quality, Verdict
 from soto_env.tasks import Clause, Record
 
 PROMPTS = ("a red car", "a blue dog", "two cats", "a green kite")
+FLEXAR = Path(__file__).parent / "golden" / "flexar-tiny"
 
 
 def phase(prompt):
@@ -93,7 +97,7 @@ class ToyWorld(World):
         return ToyPrior(*self.sizes, self.calls)
 
     def load_verifier(self, spec):
-        return ToyVerifier()
+        return ToyVerifier() if spec is None else super().load_verifier(spec)
 
     def load_judge(self):
         return ToyJudge()
@@ -104,7 +108,22 @@ class ToyWorld(World):
         return Task(task.prompt, task.record or Record("single_object", (Clause("thing"),)), task.reference)
 
 
-def toy_world(vocab_size=23, max_length=8, **config):
+class FlexARToyWorld(ToyWorld):
+    """The golden FlexAR as the prior. A prompt stands for the golden one at its length modulo 2."""
+
+    def load_prior(self):
+        return FlexARPrior.load(FLEXAR, text_encoder=self)
+
+    def encode(self, prompts):
+        golden, rows = load_file(FLEXAR / "expected.safetensors"), [len(p) % 2 if p else 2 for p in prompts]
+        return golden["text_hidden"][rows], golden["text_mask"][rows]
+
+
+def flexar_toy_world():
+    return toy_world(97, 16, FlexARToyWorld, env={"guidance": 3})
+
+
+def toy_world(vocab_size=23, max_length=8, kind=ToyWorld, **config):
     options = {"vocab_size": vocab_size, "max_length": max_length}
     defaults = {"name": "toy", "prompts": PROMPTS, "quality": Quality(2, 1.0, False), "micro_batch": 16}
-    return ToyWorld(WorldConfig(options=options, **defaults | config))
+    return kind(WorldConfig(options=options, **defaults | config))

@@ -25,7 +25,7 @@ def observation_space(simulator: Simulator, task: Task) -> spaces.Dict:
         "candidates": spaces.Box(0, top_token, (count,), np.int64),
         "candidate_logprobs": _floats(count),
         "candidate_features": _floats(count, features),
-        "action_mask": spaces.MultiBinary(count + settings.stop_action),
+        "action_mask": spaces.MultiBinary(settings.num_actions),
     }
     if "candidate_scores" in settings.observe:
         parts["candidate_scores"] = _floats(count)

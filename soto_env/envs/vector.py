@@ -1,6 +1,6 @@
 """`SoTo/Tokens-v0` as a natively batched vector env."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +61,7 @@ class TokensVectorEnv(Planning, VectorEnv):
         self.schedule = self.simulator.schedule
 
         self.single_observation_space: spaces.Dict = observation_space(self.simulator, checked[0])
-        self.single_action_space = spaces.Discrete(self.single_observation_space["action_mask"].n)
+        self.single_action_space = spaces.Discrete(self.simulator.settings.num_actions)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._episodes: _Episodes | None = None
@@ -141,9 +141,9 @@ class TokensVectorEnv(Planning, VectorEnv):
             seeds = derive_seeds(self._episodes.state.seeds.cpu())
         if seed is None:
             return seeds
-        if np.ndim(seed) == 0:
-            return as_seeds([seed]) + torch.arange(self.num_envs)  # type: ignore[list-item]
-        given = list(seed)  # type: ignore[arg-type]
+        if not isinstance(seed, Iterable):
+            return as_seeds([seed]) + torch.arange(self.num_envs)
+        given = list(seed)
         if len(given) != self.num_envs:
             raise SotoError(f"Expected one seed or a list of {self.num_envs}, got {len(given)}.")
         return as_seeds(own if new is None else new for new, own in zip(given, seeds.tolist(), strict=True))

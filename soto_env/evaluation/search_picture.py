@@ -54,7 +54,7 @@ def draw_search(simulator: Simulator, answer: Answer, caption: str) -> Image.Ima
 
     _frame(canvas, images[line[0]], (left, HEADER), ANSWER, WINNER, 8)
     _write(pen, (left + ANSWER // 2, HEADER + ANSWER + 24), f"answer, score {answer.score:.3f}", 32, INK, "mt")
-    if len(rows) > 2:
+    if len(line) > 2:
         for row, (label, colour) in enumerate([("led to the answer", WINNER), ("kept", KEPT), ("dropped", FAINT)]):
             top = HEADER + ANSWER + 110 + 48 * row
             pen.rounded_rectangle((left, top, left + 28, top + 28), 6, colour)

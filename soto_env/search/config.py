@@ -52,6 +52,11 @@ class EnvSettings(Settings):
     observe: tuple[Literal["pixels", "candidate_scores"], ...] = ()
     on_masked: Literal["first", "raise"] = "first"
 
+    @property
+    def num_actions(self) -> int:
+        """The size of the action space."""
+        return self.num_candidates + self.stop_action
+
     @field_validator("schedule")
     @classmethod
     def _rises(cls, schedule: Schedule) -> Schedule:

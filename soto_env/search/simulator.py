@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.protocols import AnyVerifier, Ensemble, PrefixVerifier, Prior, Quality
+from soto_env.protocols import Prior, Quality
 from soto_env.search.candidates import Sampler, append
 from soto_env.search.config import EnvSettings, schedule_lengths
 from soto_env.search.decoding import Decoder, to_pixels
@@ -40,7 +40,7 @@ class Simulator:
     def __init__(
         self,
         world: str | Path | World = "sprites",
-        verifier: VerifierSpec | AnyVerifier | None = None,
+        verifier: VerifierSpec | None = None,
         device: str | torch.device | None = None,
         **keywords: Any,
     ) -> None:
@@ -53,10 +53,12 @@ class Simulator:
         self.ledger = Ledger()
 
     def variant(self, **keywords: Any) -> "Simulator":
-        """Return a simulator with other settings that shares this one's ledger and images, but not its states."""
-        other = Simulator(**self.keywords | {"world": self.world} | keywords)
+        """Return a simulator with other `settings`. It shares the models, ledger and images, but not the states."""
+        EnvSettings.parse(keywords)
+        given = {name: value for name, value in self.keywords.items() if name != "world"}
+        other = Simulator(self.world, **given | keywords)
         other.keywords["world"] = self.keywords["world"]
-        other.ledger, other._decoder = self.ledger, self._decoder
+        other.ledger, other._decoder, other._scorer = self.ledger, self._decoder, self._scorer
         return other
 
     @cached_property
@@ -228,7 +230,7 @@ class Simulator:
     def check_actions(self, actions: Actions, rows: int) -> np.ndarray:
         """Return `actions` as int64 [rows], or raise `SotoError`."""
         values = _host(actions) if isinstance(actions, Tensor) else np.asarray(actions)
-        count = self.settings.num_candidates + self.settings.stop_action
+        count = self.settings.num_actions
         if values.shape != (rows,) or values.dtype.kind not in "iu":
             raise SotoError(f"Expected integer actions of shape [{rows}], got {values.dtype} {list(values.shape)}.")
         if (wrong := values[(values < 0) | (values >= count)]).size:
@@ -298,9 +300,7 @@ class Simulator:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        given = self.keywords["verifier"]
-        live = hasattr(given, "score") or isinstance(given, Ensemble | PrefixVerifier)
-        return Scorer(given if live else self.world.verifier(given), self.device)
+        return Scorer(self.world.verifier(self.keywords["verifier"]), self.device)
 
 
 def _host(values: Tensor) -> np.ndarray:

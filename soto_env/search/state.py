@@ -31,9 +31,11 @@ class Batch:
             return self
         on_device = torch.as_tensor(picked, device=self.tokens.device)
         values = [getattr(self, field.name) for field in fields(self)]
-        return type(self)(
-            *(v if v is None else v[picked if isinstance(v, np.ndarray | Batch) else on_device] for v in values)
-        )
+        forked: list[Any] = [
+            None if value is None else value[picked if isinstance(value, np.ndarray | Batch) else on_device]
+            for value in values
+        ]
+        return type(self)(*forked)
 
 
 @dataclass(frozen=True, eq=False)

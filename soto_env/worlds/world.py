@@ -20,7 +20,7 @@ from soto_env.tasks import Task
 
 HASHED_EMBEDDING_SIZE = 64
 
-VerifierSpec = str | Mapping[str, Any] | Sequence[Any]
+VerifierSpec = str | Mapping[str, Any] | Sequence[Any] | AnyVerifier
 
 
 class WorldConfig(Settings):
@@ -82,7 +82,7 @@ class World(ABC):
         """Build the verifier that `spec` describes; None asks for the world's own."""
         from soto_env.verifiers import load_verifier
 
-        return load_verifier(spec or self.config.verifier, self.device, self.dtype)
+        return load_verifier(self.config.verifier if spec is None else spec, self.device, self.dtype)
 
     def load_judge(self) -> Judge | None:
         """Build the judge, if the world has one."""
@@ -123,7 +123,10 @@ class World(ABC):
 
     def verifier(self, spec: VerifierSpec | None = None) -> AnyVerifier:
         """Return the verifier that `spec` describes, by default the world's own."""
-        key = json.dumps(spec, sort_keys=True, default=id)
+        try:
+            key = json.dumps(spec, sort_keys=True)
+        except TypeError:  # The spec holds a live object, which is the caller's to keep.
+            return self.load_verifier(spec)
         if key not in self._verifiers:
             self._verifiers[key] = self.load_verifier(spec)
         return self._verifiers[key]

@@ -58,7 +58,8 @@ def test_a_wide_enough_beam_finds_the_best_episode(world, prompts):
     state = simulator.start(prompts[:1] * len(episodes))
     for actions in episodes.T:
         state = simulator.advance(state, actions)
-    (answer,) = Beam(width=9, children=3).search(simulator, prompts[:1], budget=200)
+    (answer,) = Beam(width=9, children=3, env={}).search(simulator, prompts[:1], budget=1e6)
+    assert len(answer.trace) == 3 + 9 + 27
     assert answer.score == pytest.approx(simulator.score(state).max().item(), abs=1e-4)
 
 
@@ -163,3 +164,21 @@ def test_a_constant_verifier_ends_cleanly(name):
             return torch.zeros(len(images))
 
     assert [len(a.tokens) for a in make_agent(name).search(Simulator(toy_world(), Constant()), PROMPTS, 16)] == [8] * 4
+
+
+@pytest.mark.parametrize("name", ["best-of-n", "beam"])
+def test_agents_select_by_rank_and_report_the_weighted_sum(name):
+    class Tiny(ToyVerifier):
+        def score(self, images, tasks):
+            return -1e-3 * super().score(images, tasks)
+
+    def last_scores(selection):
+        verifier = {"members": [(ToyVerifier(), 1), (Tiny(), 2)], "selection": selection}
+        answer = make_agent(name).search(Simulator(toy_world(), verifier), PROMPTS, 16)[1]
+        assert replay(answer)[1] == pytest.approx(answer.score)
+        return answer.score, [node.score for node in answer.trace if node.length == 8]
+
+    # The second member hardly moves the sum, but outvotes the first.
+    for selection, pick in (("sum", max), ("rank", min), ("min-max", min)):
+        score, rivals = last_scores(selection)
+        assert score == pick(rivals)

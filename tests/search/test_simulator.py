@@ -171,13 +171,6 @@ def test_a_world_without_a_prior_says_so():
         Simulator(Bare()).start(PROMPTS)
 
 
-class Likelihood:
-    flops = 0.0
-
-    def score_prefixes(self, logprobs, lengths):
-        return logprobs / lengths
-
-
 @dataclass
 class Mixture:
     members: list
@@ -187,9 +180,9 @@ class Mixture:
 def test_a_prefix_verifier_needs_no_decode_and_an_ensemble_sums():
     world = toy_world()
     state = play(Simulator(world), PROMPTS[0], 0, [1, 1])
-    likelihood = Simulator(world, Likelihood()).score(state)
+    likelihood = Simulator(world, "likelihood").score(state)
     assert (likelihood, world.calls["decoded"]) == (state.logprobs / 2, 0)
-    both = Simulator(world, Mixture([(Likelihood(), 0.5), (ToyVerifier(), 2)], "rank")).score(state)
+    both = Simulator(world, {"members": [("likelihood", 0.5), (ToyVerifier(), 2)], "selection": "rank"}).score(state)
     assert both.item() == pytest.approx((0.5 * likelihood + 2 * Simulator(world).score(state)).item())
 
 
