@@ -16,6 +16,13 @@ from soto_env.errors import SotoError
 Layout = Callable[[str], Sequence[str]]
 """Maps a key of a module's state dict to its names in the file. Several names are equal parts along dimension 0."""
 
+View = Callable[[str, Tensor], Tensor]
+"""Maps a key and one of its parts to a view in the file's shape. What the view leaves out is zero."""
+
+
+def _whole(key: str, part: Tensor) -> Tensor:
+    return part
+
 
 class _SkipInit(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,6 +47,7 @@ def load_weights(
     device: torch.device | str,
     dtype: torch.dtype,
     skip: tuple[str, ...] = (),
+    view: View = _whole,
 ) -> None:
     """Give a module built under `empty_weights` the file's tensors, one at a time, and freeze it for inference.
 
@@ -47,16 +55,18 @@ def load_weights(
     Floats become `dtype`. Buffers outside the state dict are left as they are.
     """
     state = module.state_dict()
-    expected = {name: list(part.shape) for name, part in _parts(state, layout)}
+    expected = {name: list(part.shape) for name, part in _parts(state, layout, view)}
     try:
         with safe_open(path, framework="pt") as file:
-            names = [name for name in file.keys() if name in expected or not name.startswith(skip)]  # noqa: SIM118
-            _check_shapes(path, expected, {name: file.get_slice(name).get_shape() for name in names})
+            # Activation checkpointing, if it was on in training, leaves this segment in names.
+            keys = {key.replace("_checkpoint_wrapped_module.", ""): key for key in file.keys()}  # noqa: SIM118
+            names = [name for name in keys if name in expected or not name.startswith(skip)]
+            _check_shapes(path, expected, {name: file.get_slice(keys[name]).get_shape() for name in names})
             for key, empty in state.items():
                 kind = dtype if empty.is_floating_point() else empty.dtype
-                state[key] = torch.empty(empty.shape, device=device, dtype=kind)
-            for name, part in _parts(state, layout):
-                stored = file.get_tensor(name)
+                state[key] = torch.zeros(empty.shape, device=device, dtype=kind)
+            for name, part in _parts(state, layout, view):
+                stored = file.get_tensor(keys[name])
                 if stored.is_floating_point() != part.is_floating_point():
                     raise SotoError(f"{path}: tensor {name} has type {stored.dtype}, expected {part.dtype}")
                 part.copy_(stored)
@@ -66,21 +76,24 @@ def load_weights(
     module.requires_grad_(False).eval()
 
 
-def save_weights(module: nn.Module, path: Path, layout: Layout, *, dtype: torch.dtype = torch.float32) -> None:
+def save_weights(
+    module: nn.Module, path: Path, layout: Layout, *, dtype: torch.dtype = torch.float32, view: View = _whole
+) -> None:
     """Write the file that `load_weights` reads with the same layout, with floats as `dtype`."""
     tensors = {}
-    for name, part in _parts(module.state_dict(), layout):
+    for name, part in _parts(module.state_dict(), layout, view):
         tensors[name] = part.to("cpu", dtype if part.is_floating_point() else part.dtype, copy=True).contiguous()
         if not tensors[name].isfinite().all():
             raise SotoError(f"{path} was not written: tensor {name} is not finite in {dtype}")
     save_file(tensors, path)
 
 
-def _parts(state: dict[str, Tensor], layout: Layout) -> Iterator[tuple[str, Tensor]]:
+def _parts(state: dict[str, Tensor], layout: Layout, view: View) -> Iterator[tuple[str, Tensor]]:
     """Yield each name in the file with the view of `state` that it stands for."""
     for key, tensor in state.items():
         names = layout(key)
-        yield from zip(names, tensor.chunk(len(names)) if len(names) > 1 else [tensor], strict=True)
+        for name, part in zip(names, tensor.chunk(len(names)) if len(names) > 1 else [tensor], strict=True):
+            yield name, view(key, part)
 
 
 def _check_shapes(path: Path, expected: dict[str, list[int]], found: dict[str, list[int]]) -> None:

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from soto_env.models.flexar.config import Activation, FlexARConfig, Norm
-from soto_env.models.flexar.hydra import Node
+from soto_env.models.hydra import Node
 
 _SEPARATE = ("q_proj", "k_proj", "v_proj")
 ATTENTION_TENSORS = {

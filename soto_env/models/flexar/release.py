@@ -9,10 +9,10 @@ import yaml
 
 from soto_env.models.checkpoint import Layout, empty_weights, load_weights, save_weights
 from soto_env.models.flexar.config import FlexARConfig
-from soto_env.models.flexar.hydra import Node
 from soto_env.models.flexar.network import FlexAR
 from soto_env.models.flexar.reader import ATTENTION_TENSORS, read_network, token_grid
 from soto_env.models.flexar.writer import describe_network
+from soto_env.models.hydra import Node
 
 CONFIG_FILE = "config.yaml"
 WEIGHTS_FILE = "model.safetensors"

@@ -116,7 +116,9 @@ class Decoder(nn.Module):
             keep = count if block is self.blocks[-1] else None  # Nothing reads the last block's token rows.
             attended = block.attend(torch.addcmul(shift1, norm(x), 1 + scale1), copies=condition.copies, queries=keep)
             x = torch.addcmul(x[:, :keep], gate1[:, :keep], attended)
-            x = torch.addcmul(x, gate2[:, :keep], block.mlp(torch.addcmul(shift2[:, :keep], norm(x), 1 + scale2[:, :keep])))
+            x = torch.addcmul(
+                x, gate2[:, :keep], block.mlp(torch.addcmul(shift2[:, :keep], norm(x), 1 + scale2[:, :keep]))
+            )
         shift, scale = modulation.head[:, None].unbind(2)
         return self.head(torch.addcmul(shift, norm(x), 1 + scale).to(dtype)).float()
 

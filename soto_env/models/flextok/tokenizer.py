@@ -83,7 +83,7 @@ class FlexTok:
 
     def velocity_field(self, tokens: Tensor, lengths: Tensor) -> Callable[[Tensor, Modulation], Tensor]:
         """Return the conditional velocity of patches, at one time. Rows run in groups of one length, unpadded."""
-        kept = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        kept = torch.arange(tokens.shape[1], device=tokens.device) < lengths.to(tokens.device)[:, None]
         codes = self.token_features(tokens * kept)  # A grid has no mask token: it is padded with id 0.
         sizes = [self.max_length] * len(tokens) if self.config.registers is None else lengths.tolist()
         groups: dict[int, list[int]] = {}

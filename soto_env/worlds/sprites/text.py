@@ -22,7 +22,9 @@ def phrases(records: Sequence[Record], device: torch.device) -> Tensor:
     for row, record in zip(table, records, strict=True):
         for index, clause in enumerate(record.include):
             color = COLORS.index(clause.color) if clause.color else -1
-            relation, target = (RELATIONS.index(clause.position[0]), clause.position[1]) if clause.position else (-1, -1)
+            relation, target = (
+                (RELATIONS.index(clause.position[0]), clause.position[1]) if clause.position else (-1, -1)
+            )
             row[index] = [CLASSES.index(clause.name) + 1, color + 1, clause.count, relation + 1, target + 1]
     return torch.tensor(table, device=device)
 

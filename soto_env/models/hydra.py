@@ -39,6 +39,12 @@ class Node:
             raise SotoError(f"{file} must hold a mapping")
         return cls(values, file)
 
+    def fields(self) -> list[str]:
+        return list(map(str, self._values))
+
+    def ignore(self, *fields: str) -> None:
+        self._read.update(fields)
+
     def refuse(self, field: str, reason: str) -> NoReturn:
         raise SotoError(f"{self._file}: {self._path}{field} {reason}")
 
@@ -82,7 +88,7 @@ class Node:
             self.refuse(field, f"is {values!r}, expected a mapping")
         node = Node(values, self._file, f"{self._path}{field}.")
         if not strict:
-            node._read.update(map(str, values))
+            node.ignore(*node.fields())
         self._children.append(node)
         return node
 
@@ -99,7 +105,7 @@ class Node:
 
     def refuse_unread(self) -> None:
         """Refuse any field of this node or its children that was not read and might change the output."""
-        for field in map(str, self._values):
+        for field in self.fields():
             if field not in self._read and not _IGNORED.fullmatch(field):
                 self.refuse(field, "is not a known field")
         for child in self._children:
