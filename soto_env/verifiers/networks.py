@@ -1,5 +1,6 @@
 """Loading verifiers' networks strictly, and counting their cost."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -45,11 +46,21 @@ def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.
     return model.requires_grad_(False).eval().to(device)
 
 
-def load_tokenizer(source: str | Path, licence: str | None = None) -> Any:
-    """Load a transformers tokenizer from a repository or folder."""
+def fetch_tokenizer(source: str | Path, licence: str | None = None) -> Path:
+    """Return a folder with the transformers tokenizer of a repository or folder."""
     vocabulary = ("tokenizer.json", "spiece.model", "vocab.json", "vocab.txt")
     optional = ["config.json", "special_tokens_map.json", "merges.txt", "spiece.model"]
-    folder = hub.fetch(source, ["tokenizer_config.json", vocabulary], optional=optional, licence=licence)
+    return hub.fetch(source, ["tokenizer_config.json", vocabulary], optional=optional, licence=licence)
+
+
+def tokenizer_source(folder: Path, otherwise: str) -> str | Path:
+    """Prefer a tokenizer in the model's own folder, so that one folder serves a machine without a network."""
+    return folder if (folder / "tokenizer_config.json").is_file() else otherwise
+
+
+def load_tokenizer(source: str | Path, licence: str | None = None) -> Any:
+    """Load a transformers tokenizer from a repository or folder."""
+    folder = fetch_tokenizer(source, licence)
     from transformers import AutoTokenizer
 
     with reading(folder):
@@ -63,8 +74,10 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (SotoError, MemoryError, torch.OutOfMemoryError):
         raise
+    except pickle.UnpicklingError as error:  # torch's own message suggests running the file's code.
+        raise SotoError(f"Cannot read {path}: it is damaged, or holds more than tensors.") from error
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())
         raise SotoError(f"Cannot load {path}: {type(error).__name__}: {reason:.200}") from error
 
 

@@ -1,0 +1,32 @@
+"""Similarity to a reference image under DINOv2 (Oquab et al., 2023)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from soto_env import hub
+from soto_env.verifiers.embedding import ImageEncoder, ReferenceSimilarity, Tower
+from soto_env.verifiers.networks import load_pretrained, reading
+from soto_env.verifiers.spec import VerifierOptions
+from soto_env.verifiers.transformers_models import FILES, PROCESSOR, read_preprocess
+
+MODEL = "facebook/dinov2-small"
+
+
+class Options(VerifierOptions):
+    """The cosine of class tokens. `model` is the repository or folder of a DINOv2 in transformers' format."""
+
+    model: str = MODEL
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> ReferenceSimilarity:
+        folder = hub.fetch(self.model, [*FILES, PROCESSOR], licence="Apache-2.0" if self.model == MODEL else None)
+        from transformers import AutoModel
+
+        tower = Tower(load_pretrained(AutoModel, folder, device, dtype), _class_token)
+        with reading(folder):  # Counting FLOPs is the first call, where a model of another kind fails.
+            return ReferenceSimilarity("dino", ImageEncoder(tower, read_preprocess(folder), device, dtype))
+
+
+def _class_token(model: Any, pixels: Tensor) -> Tensor:
+    return model(pixel_values=pixels).last_hidden_state[:, 0]
