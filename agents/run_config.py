@@ -1,14 +1,23 @@
 """Everything that decides a run's results, as a `--config` file holds it."""
 
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from soto_agents.base import SearchAgent, check_budget
 from soto_agents.registry import make_agent
 from soto_env.errors import SotoError
+from soto_env.evaluation.prompts import limit_tasks, load_tasks
+from soto_env.evaluation.provenance import digest_tasks, package_versions
+from soto_env.evaluation.run_folder import Manifest, Run
+from soto_env.evaluation.runner import Batch, Evaluator, split_batches
+from soto_env.evaluation.running import InProcess, Pool, Progress, complete_run
 from soto_env.search import Simulator
 from soto_env.settings import Settings
+
+Spec = str | dict[str, Any] | list[Any]
 
 
 class RunConfig(Settings):
@@ -20,7 +29,7 @@ class RunConfig(Settings):
     """
 
     world: str = "sprites"
-    verifier: str | dict[str, Any] | list[Any] | None = None
+    verifier: Spec | None = None
     device: str | None = None
     agent: str = "beam"
     budget: float = 64
@@ -34,3 +43,57 @@ class RunConfig(Settings):
         if misplaced := sorted(self.env.keys() & {"world", "verifier", "device"}):
             raise SotoError(f"The setting {misplaced[0]!r} belongs at the top of the config, not under 'env'.")
         return make_agent(self.agent, **self.settings), Simulator(self.world, self.verifier, self.device, **self.env)
+
+
+class EvalConfig(RunConfig):
+    """An evaluation.
+
+    Attributes:
+        prompts: A named set, a file or folder, or a list.
+        limit: How many of them to take, evenly across their tags.
+        extra_verifiers: Verifiers that only score the final image, free of charge, by names of your choice.
+    """
+
+    prompts: str | tuple[str, ...]
+    limit: PositiveInt | None = None
+    extra_verifiers: dict[str, Spec] = {}  # noqa: RUF012
+
+    def run(
+        self,
+        folder: str | Path,
+        *,
+        workers: int | None = None,
+        ray: str | None = None,
+        progress: Progress | None = None,
+    ) -> Run:
+        """Run into `folder`, or resume there, and return the finished run. `workers` and `ray` are as the flags."""
+        manifest, batches = self.plan()
+        pool: AbstractContextManager[Pool] = nullcontext(InProcess(self.evaluator(self.device)))
+        return complete_run(Path(folder), manifest, batches, pool, progress)
+
+    def evaluator(self, device: str | None) -> Evaluator:
+        """Return what does the work on a device. Its models are not loaded yet."""
+        agent, simulator = self.model_copy(update={"device": device}).build()
+        return Evaluator(agent, simulator, self.budget, self.seed, self.extra_verifiers)
+
+    def plan(self) -> tuple[Manifest, list[Batch]]:
+        """Read the prompts and resolve the settings, loading no model."""
+        agent, simulator = self.model_copy(update={"device": "cpu"}).build()
+        tasks, world = limit_tasks(load_tasks(self.prompts), self.limit), simulator.world.config
+        agent = agent.parse(agent.defaults(simulator) | agent.model_dump(exclude_unset=True))
+        resolved = {
+            "world": world.model_dump(mode="json", include={"family", "options", "quality", "cuda_dtype"}),
+            "verifier": self.verifier or world.verifier,
+            "agent": agent.model_dump(mode="json", exclude={"env"}),
+            "env": simulator.settings.parse(world.env | agent.env | self.env).model_dump(
+                mode="json", exclude={"micro_batch", "cache_mb"}
+            ),
+        }
+        manifest = Manifest(
+            config=self.model_dump(mode="json"),
+            resolved=resolved,
+            tasks=len(tasks),
+            tasks_sha256=digest_tasks(tasks),
+            packages=package_versions(),
+        )
+        return manifest, split_batches(tasks, world.max_rows, self.budget)

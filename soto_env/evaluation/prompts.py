@@ -37,15 +37,19 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
     return tasks
 
 
-def limit_tasks(tasks: Sequence[Task], limit: int | None) -> list[Task]:
-    """Keep at most `limit` tasks, in their order: the first of each GenEval tag, then the second, and so on."""
+def tag_of(task: Task) -> str | None:
+    """Return a task's GenEval tag or other category."""
+    return task.record.tag if task.record else None
+
+
+def limit_tasks(tasks: Sequence[Task], limit: int | None) -> dict[int, Task]:
+    """Keep at most `limit` tasks, by position: the first of each tag, then the second, and so on."""
     seen: dict[str | None, int] = defaultdict(int)
     turns = []
     for task in tasks:
-        tag = task.record.tag if task.record else None
-        turns.append(seen[tag])
-        seen[tag] += 1
-    return [tasks[index] for index in sorted(sorted(range(len(tasks)), key=turns.__getitem__)[:limit])]
+        turns.append(seen[tag_of(task)])
+        seen[tag_of(task)] += 1
+    return {index: tasks[index] for index in sorted(sorted(range(len(tasks)), key=turns.__getitem__)[:limit])}
 
 
 def _parse(line: str, path: Path, number: int) -> Task:
