@@ -28,7 +28,7 @@ def assign_weights(
 
 def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
     """Load a transformers model class from a folder, refusing weights that transformers would fill in at random."""
-    with reading(folder):
+    with reading(folder), _quiet_transformers():
         model, report = kind.from_pretrained(
             folder,
             dtype=dtype,
@@ -63,7 +63,7 @@ def load_tokenizer(source: str | Path, licence: str | None = None) -> Any:
     folder = fetch_tokenizer(source, licence)
     from transformers import AutoTokenizer
 
-    with reading(folder):
+    with reading(folder), _quiet_transformers():
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
 
 
@@ -92,3 +92,16 @@ def count_flops(module: nn.Module, *args: Tensor, **kwargs: Tensor) -> float:
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         torch.func.functional_call(module, state, tuple(map(blank, args)), {k: blank(v) for k, v in kwargs.items()})
     return float(counter.get_total_flops())
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hold back transformers' warnings: it has some for sound released configs, and real faults are raised here."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

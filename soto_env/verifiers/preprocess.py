@@ -56,7 +56,10 @@ class Preprocess:
 
 
 def resize(images: Tensor, height: int, width: int, interpolation: Interpolation = "bicubic") -> Tensor:
-    """Resize as PIL resizes 8-bit images, to within 2/255: along each axis in turn, rounding after each."""
+    """Resize as PIL resizes 8-bit images, to within 2/255: the width and then the height, rounding after each.
+
+    Pillow 13 takes the height first for some tall images, unlike the releases that the models were made with.
+    """
     pixels = _bytes(images)
     for size in (pixels.shape[-2], width), (height, width):
         if size != pixels.shape[-2:]:

@@ -348,3 +348,28 @@ def test_full_sizes_have_the_published_parameters_and_flops(architecture, millio
         model = OpenClip(open_clip.get_model_config(architecture), {}, Path()).build()
     assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.005)
     assert count_flops(model.visual, torch.empty(1, 3, 224, 224)) / 1e9 == pytest.approx(image_gigaflops, rel=1e-3)
+
+
+def test_full_sizes_in_transformers():
+    from transformers import CLIPConfig, CLIPModel, Dinov2Config, Dinov2Model
+
+    text = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    vision = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
+    with empty_weights():
+        pick = CLIPModel(CLIPConfig(text_config=text, vision_config=vision | {"patch_size": 14}, projection_dim=1024))
+        dino = Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14))
+    assert pick.num_parameters() / 1e6 == pytest.approx(986.11, abs=0.005)
+    assert dino.num_parameters() / 1e6 == pytest.approx(22.1, abs=0.05)
+    assert count_flops(pick.vision_model, torch.empty(1, 3, 224, 224)) / 1e9 == pytest.approx(334.59, rel=1e-3)
+
+
+def test_dreamsims_towers_take_their_full_size_from_the_file(monkeypatch):
+    import timm
+
+    with empty_weights():
+        released = timm.create_model("vit_base_patch16_224", num_classes=0)
+    blank = {name: torch.zeros(()).expand(tensor.shape) for name, tensor in released.state_dict().items()}
+    monkeypatch.setattr("soto_env.hub.read_tensors", lambda path: blank)
+    tower = dreamsim._load_vit(Path(), None)
+    assert sum(parameter.numel() for parameter in tower.parameters()) / 1e6 == pytest.approx(85.8, abs=0.005)
+    assert tower.blocks[0].attn.num_heads == 12 and tower.patch_embed.img_size == (224, 224)

@@ -25,12 +25,22 @@ def worst_error(frame, photo):
     return np.abs((frame[0].permute(1, 2, 0) * 255).round().numpy() - np.asarray(photo)).max()
 
 
+def width_first(photo, size, resample):
+    return photo.resize((size[0], photo.height), resample).resize(size, resample)
+
+
+@given(sides)
+def test_square_images_are_within_two_levels_of_pil(side):
+    photo, images = hard_edges(side, side)
+    assert worst_error(Preprocess().frame(images), photo.resize((224, 224), Image.Resampling.BICUBIC)) <= 2
+
+
 @given(sides, sides)
 def test_clips_recipe_is_within_two_levels_of_pil(height, width):
     from torchvision.transforms import functional as tv
 
     photo, images = hard_edges(height, width)
-    expected = tv.center_crop(tv.resize(photo, 64, tv.InterpolationMode.BICUBIC), 64)
+    expected = tv.center_crop(width_first(photo, tv.resize(photo, 64).size, Image.Resampling.BICUBIC), 64)
     frame = Preprocess(64).frame(images)
     assert worst_error(frame, expected) <= 2
     torch.testing.assert_close(Preprocess(64)(images), tv.normalize(frame, CLIP_MEAN, CLIP_STD))
@@ -40,7 +50,7 @@ def test_clips_recipe_is_within_two_levels_of_pil(height, width):
 def test_squashing_is_within_two_levels_of_pil(height, width, interpolation):
     photo, images = hard_edges(height, width)
     frame = Preprocess(224, "squash", interpolation=interpolation).frame(images)
-    assert worst_error(frame, photo.resize((224, 224), Image.Resampling[interpolation.upper()])) <= 2
+    assert worst_error(frame, width_first(photo, (224, 224), Image.Resampling[interpolation.upper()])) <= 2
 
 
 @pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
