@@ -105,10 +105,8 @@ class Decoder(nn.Module):
         """Return the velocity, noise minus latent, of noisy `patches` [B, P, patch_dim], in their shape."""
         count, dtype = self.config.patches, self.embed.weight.dtype
         x = self.embed(patches.to(dtype)).float() + self.positions
-        if self.config.registers:
-            x = torch.cat([x, condition.rows.expand(len(x), -1, -1)], 1)
-        else:
-            x = x + condition.rows
+        tokens = condition.rows.expand(len(x), -1, -1)
+        x = torch.cat([x, tokens], 1) if self.config.registers else x + tokens
         sets = (torch.arange(x.shape[1], device=x.device) >= count) * (self.config.adaln_sets - 1)
         for block, vectors in zip(self.blocks, modulation.blocks.unbind(1), strict=True):
             assert isinstance(block, Block)

@@ -8,8 +8,8 @@ from soto_env.worlds.sprites.codec import LATENT_DIM, CellCodec
 from soto_env.worlds.sprites.training.loop import Trainer
 from soto_env.worlds.sprites.training.scenes import BACKGROUNDS, EMPTY, LOOKS, TEXTURES
 
-STEPS = 9000
-BATCH = 256
+STEPS = 4000
+BATCH = 128
 
 
 class _Student(nn.Module):

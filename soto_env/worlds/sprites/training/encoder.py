@@ -3,6 +3,8 @@
 The heads play the part of FlexTok's REPA loss: they decide what each token is asked about, never which code means what.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
@@ -15,7 +17,7 @@ from soto_env.worlds.sprites.training.loop import Trainer
 from soto_env.worlds.sprites.training.scenes import BACKGROUNDS, EMPTY, LOOKS, TEXTURES, Scenes, sample_scenes
 from soto_env.worlds.sprites.vocabulary import CELLS, GRID, MAX_OBJECTS
 
-STEPS = 6000
+STEPS = 3600
 BATCH = 128
 LEVELS = (4, 4, 4, 4, 4, 4)
 TOKENS = 16
@@ -116,14 +118,24 @@ class _Student(nn.Module):
 def train_encoder(trainer: Trainer, name: str, config: FlexTokConfig, latents: Tensor) -> Encoder:
     """Train on `latents`, the codec's vector for each tile."""
 
-    def losses(student: _Student, generator: Generator) -> dict[str, Tensor]:
+    def losses(student: _Student, generator: Generator, settle: bool = False) -> dict[str, Tensor]:
         scenes = sample_scenes(BATCH, generator)
         z = student.encoder(join_cells(scenes.pick(latents), LATENT_CELL))
         # Half the rows are dithered instead of rounded: a smooth signal that moves meanings apart.
         rounded, smooth = z.chunk(2)
         dither = torch.rand(smooth.shape, generator=generator, device=z.device) - 0.5
         codes = torch.cat([fsq.quantize(rounded, LEVELS), (fsq.bound(smooth, LEVELS) + dither) / (LEVELS[0] // 2)])
-        saturation = (z.abs() - 2.5).relu().square().mean()
-        return student.heads(2 * codes + 0.5, scenes, generator) | {"saturation": saturation}
+        terms = student.heads(2 * codes + 0.5, scenes, generator)
+        terms["saturation"] = (z.abs() - 2.5).relu().square().mean()
+        if settle:
+            # Pull unused components to zero and the rest to their levels, so that a meaning keeps few codes.
+            # Synonyms would make the prior's job harder, and fill a search's candidates with copies.
+            bounded = fsq.bound(z, LEVELS)
+            terms["rate"] = 0.2 * bounded.square().mean() + (bounded - bounded.round()).square().mean()
+        return terms
 
-    return trainer.fit(f"{name}-encoder", lambda: _Student(config), losses, STEPS).encoder
+    student = trainer.fit(f"{name}-encoder", lambda: _Student(config), losses, STEPS)
+    settled = trainer.fit(
+        f"{name}-settle", lambda: student.requires_grad_(), partial(losses, settle=True), STEPS // 3, rate=1.5e-3
+    )
+    return settled.encoder

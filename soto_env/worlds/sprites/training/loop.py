@@ -12,6 +12,8 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from soto_env.worlds.sprites.training.muon import Muon
+
 M = TypeVar("M", bound=nn.Module)
 SAVE_SECONDS = 30
 log = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ class Trainer:
     folder: Path
     device: str = "cpu"
     effort: float = 1.0
-    bf16: bool = True
+    bf16: bool = False
 
     def generator(self, *purpose: object) -> Generator:
         """Return a random stream that depends on `purpose` alone, so that a resumed run repeats a straight one."""
@@ -88,7 +90,7 @@ def _optimizers(module: nn.Module) -> list[torch.optim.Optimizer]:
     hidden = [layer.weight for layer in layers if min(layer.weight.shape) >= 64 and max(layer.weight.shape) <= 700]
     rest = [parameter for parameter in module.parameters() if all(parameter is not weight for weight in hidden)]
     return [
-        torch.optim.Muon(hidden, weight_decay=0.02, adjust_lr_fn="match_rms_adamw"),
+        Muon(hidden),
         torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0.0, fused=True),
     ]
 
