@@ -7,12 +7,16 @@ from typing import Any
 import tyro
 
 from soto_agents.cli_eval import Eval
+from soto_agents.cli_explore import Explore
 from soto_agents.cli_search import Search
+from soto_agents.cli_train import Train
 from soto_env.errors import SotoError
 
 COMMANDS: dict[str, Any] = {
     "search": Search,
     "eval": Eval,
+    "train": Train,
+    "explore": Explore,
 }
 
 

@@ -1,0 +1,1 @@
+"""Networks that act in the two envs, and the agents that run them."""
