@@ -1,5 +1,5 @@
 family: sprites
-options: {}
+options: {models: sprites-grid}
 verifier: sprites
 prompts: sprites-train
 quality: {steps: 4, guidance: 1.0, apg: false}

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint parity
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable '.[dev,ray]'
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/soto search "a photo of a red car left of a blue dog"
+
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# mypy finds packages by folder name, and two of ours install under other names.
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .mypy_path
+	ln -sfn ../agents .mypy_path/soto_agents
+	ln -sfn ../configs .mypy_path/soto_configs
+	$(BIN)/mypy
+
+.venv-parity/installed: parity/requirements.txt
+	$(PYTHON) -m venv .venv-parity
+	.venv-parity/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+parity: .venv/installed .venv-parity/installed
+	$(BIN)/python parity/image_reward.py --python .venv-parity/bin/python
