@@ -8,7 +8,9 @@ import tyro
 
 from soto_agents.cli_eval import Eval
 from soto_agents.cli_explore import Explore
+from soto_agents.cli_report import Report
 from soto_agents.cli_search import Search
+from soto_agents.cli_study import RunStudy
 from soto_agents.cli_train import Train
 from soto_env.errors import SotoError
 
@@ -16,6 +18,8 @@ COMMANDS: dict[str, Any] = {
     "search": Search,
     "eval": Eval,
     "train": Train,
+    "study": RunStudy,
+    "report": Report,
     "explore": Explore,
 }
 

@@ -62,12 +62,13 @@ class Explore:
         prefixes = explore.doubling_prefixes(simulator, tokens)
         firsts = {f"token {token}": [token] for token in explore.first_tokens(simulator, given, self.count, self.seed)}
 
+        caption = f"{world.name}: each image is decoded from one token"
+        first = explore.draw_sheet(simulator, given, firsts, seeds, self.prompt or "Random first tokens", caption)
+        caption = f"{world.name}: one sequence, decoded from more and more of its tokens"
+        growing = explore.draw_sheet(simulator, task, prefixes, seeds, title, caption, original)
+
         self.out.mkdir(parents=True, exist_ok=True)
         paths = self.out / "first-tokens.png", self.out / "prefixes.png"
-        caption = f"{world.name}: each image is decoded from one token"
-        explore.draw_sheet(simulator, given, firsts, seeds, self.prompt or "Random first tokens", caption).save(
-            paths[0]
-        )
-        caption = f"{world.name}: one sequence, decoded from more and more of its tokens"
-        explore.draw_sheet(simulator, task, prefixes, seeds, title, caption, original).save(paths[1])
+        first.save(paths[0])
+        growing.save(paths[1])
         print(f"Tokens: {' '.join(map(str, tokens))}\nWrote {paths[0]} and {paths[1]}")
