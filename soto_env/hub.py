@@ -10,8 +10,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -46,12 +44,7 @@ def fetch(
         if missing := _first_missing(files, lambda name: folder / name if (folder / name).is_file() else None):
             raise SotoError(f"The folder {folder} lacks {missing}.")
         return folder
-    repo, _, revision = str(source).partition("@")
-    try:
-        validate_repo_id(repo)
-    except errors.HFValidationError:
-        raise SotoError(f"{str(source)!r} is neither a folder nor the name of a Hugging Face repository.") from None
-    remote = _Repository(repo, revision or "main")
+    remote = _Repository(str(source))
     if _first_missing(files, remote.cached):
         remote.download(files, optional, licence)
     name, path = next((name, path) for name in _names(files[0]) if (path := remote.cached(name)))
@@ -101,13 +94,25 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return state
 
 
+def describe_size(count: float) -> str:
+    """Word a number of bytes."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 0.1):.1f} MB"
+
+
 class _Repository:
-    def __init__(self, name: str, revision: str) -> None:
-        self.name = name
-        self.revision = revision
+    def __init__(self, source: str) -> None:
+        import huggingface_hub.utils  # Slow, and local folders do without it.
+
+        self._client: Any = huggingface_hub
+        self.name, _, revision = source.partition("@")
+        self.revision = revision or "main"
+        try:
+            self._client.utils.validate_repo_id(self.name)
+        except self._client.errors.HFValidationError:
+            raise SotoError(f"{source!r} is neither a folder nor the name of a Hugging Face repository.") from None
 
     def cached(self, file: str) -> Path | None:
-        path = try_to_load_from_cache(self.name, file, revision=self.revision)
+        path = self._client.try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(path) if isinstance(path, str) else None
 
     def download(self, files: Sequence[File], optional: Sequence[str], licence: str | None) -> None:
@@ -118,9 +123,8 @@ class _Repository:
             # Optional files go first, so that an interrupted download never looks complete.
             sizes = {name: size for name in optional if (size := self._size(name)) is not None} | needed
             total = sum(size for name, size in sizes.items() if not self.cached(name))
-            amount = f"{total / 1e9:.1f} GB" if total >= 1e9 else f"{max(total / 1e6, 0.1):.1f} MB"
-            terms = licence or f"see {constants.ENDPOINT}/{self.name}"
-            print(f"Downloading {amount} from {self.name}. Licence: {terms}.", file=sys.stderr)
+            terms = licence or f"see {self._client.constants.ENDPOINT}/{self.name}"
+            print(f"Downloading {describe_size(total)} from {self.name}. Licence: {terms}.", file=sys.stderr)
             # Cached files are asked for too: if the branch has moved, they must join the others in its new snapshot.
             for name in sizes:
                 self._get(name)
@@ -133,10 +137,11 @@ class _Repository:
 
     def _size(self, file: str) -> int | None:
         """Return a file's size, or None if it is not on offer. This fails fast, where a download would retry."""
-        timeout: Any = (CONNECT_SECONDS, min(constants.HF_HUB_ETAG_TIMEOUT, REPLY_SECONDS))
+        errors = self._client.errors
+        timeout = (CONNECT_SECONDS, min(self._client.constants.HF_HUB_ETAG_TIMEOUT, REPLY_SECONDS))
         try:
-            url = hf_hub_url(self.name, file, revision=self.revision)
-            return get_hf_file_metadata(url, timeout=timeout).size or 0
+            url = self._client.hf_hub_url(self.name, file, revision=self.revision)
+            return self._client.get_hf_file_metadata(url, timeout=timeout).size or 0
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except errors.HfHubHTTPError as error:
@@ -145,10 +150,11 @@ class _Repository:
             raise
 
     def _get(self, file: str) -> Path:
-        return Path(hf_hub_download(self.name, file, revision=self.revision))
+        return Path(self._client.hf_hub_download(self.name, file, revision=self.revision))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        errors = self._client.errors
         try:
             yield
         except SotoError:

@@ -152,3 +152,11 @@ class EmbedsPrompts(Protocol):
 
     def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
         """Return floats [B, E]."""
+
+
+@runtime_checkable
+class Encodes(Protocol):
+    """Optional for a detokenizer: turn images back into tokens, which lets `soto check` make a round trip."""
+
+    def encode(self, images: Tensor) -> Tensor:
+        """Return the ids [B, N] of images of the size that `decode` gives."""

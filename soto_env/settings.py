@@ -33,9 +33,14 @@ class Settings(BaseModel):
         raise SotoError(f"Bad {name or 'settings'} {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}.")
 
 
+def shipped_configs(kind: str) -> dict[str, Path]:
+    """Return the files in `configs/KIND` by name."""
+    return {path.stem: path for path in Path(str(files("soto_configs") / kind)).glob("*.yaml")}
+
+
 def find_config(kind: str, name: str | Path) -> Path:
     """Return the shipped file `configs/KIND/NAME.yaml`, or else the user's own file."""
-    shipped = {path.stem: path for path in Path(str(files("soto_configs") / kind)).glob("*.yaml")}
+    shipped = shipped_configs(kind)
     if isinstance(name, str) and name in shipped:
         return shipped[name]
     if Path(name).is_file():

@@ -61,7 +61,7 @@ def load_weights(
             # Activation checkpointing, if it was on in training, leaves this segment in names.
             keys = {key.replace("_checkpoint_wrapped_module.", ""): key for key in file.keys()}  # noqa: SIM118
             names = [name for name in keys if name in expected or not name.startswith(skip)]
-            _check_shapes(path, expected, {name: file.get_slice(keys[name]).get_shape() for name in names})
+            check_shapes(path, expected, {name: file.get_slice(keys[name]).get_shape() for name in names})
             for key, empty in state.items():
                 kind = dtype if empty.is_floating_point() else empty.dtype
                 state[key] = torch.zeros(empty.shape, device=device, dtype=kind)
@@ -96,7 +96,8 @@ def _parts(state: dict[str, Tensor], layout: Layout, view: View) -> Iterator[tup
             yield name, view(key, part)
 
 
-def _check_shapes(path: Path, expected: dict[str, list[int]], found: dict[str, list[int]]) -> None:
+def check_shapes(path: Path, expected: dict[str, list[int]], found: dict[str, list[int]]) -> None:
+    """Refuse a file whose tensors are not exactly those expected, naming the first at fault."""
     faults = [f"tensor {name} is missing" for name in expected if name not in found]
     for name, shape in found.items():
         if name not in expected:

@@ -21,6 +21,7 @@ from soto_env.search.scoring import Scorer, Scores
 from soto_env.search.state import Batch, Proposal, State, join, merge
 from soto_env.tasks import Task
 from soto_env.worlds import World, load_world
+from soto_env.worlds.memory import Memory
 from soto_env.worlds.world import VerifierSpec
 
 MAX_PROMPT_CHARACTERS = 10_000
@@ -74,6 +75,11 @@ class Simulator:
             self.world.detokenizer, self._prior, self._guidance, self.quality, scorer.flops, scorer.needs_images
         )
 
+    @cached_property
+    def memory(self) -> Memory:
+        """What fits on the device. An agent asks it before holding many prefixes."""
+        return Memory(self.world.footprint(self.settings.prior != "uniform"), self._guidance, self.device)
+
     def prepare(self, tasks: Iterable[Task | str]) -> list[Task]:
         """Check tasks, raising `SotoError` before any model work, and return them as the world completes them."""
         given = [task if isinstance(task, Task) else Task(task) for task in tasks]
@@ -87,6 +93,7 @@ class Simulator:
                     f"A prompt has {len(task.prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}."
                 )
         prepared = {task: self.world.prepare(task) for task in dict.fromkeys(given)}
+        self.memory.check_models()
         self._scorer.check(list(prepared.values()))
         return [prepared[task] for task in given]
 
@@ -227,10 +234,10 @@ class Simulator:
         """Describe tokens [...] to a policy, as [..., F]."""
         return self.world.detokenizer.token_features(tokens).float()
 
-    def check_actions(self, actions: Actions, rows: int) -> np.ndarray:
-        """Return `actions` as int64 [rows], or raise `SotoError`."""
+    def check_actions(self, actions: Actions, rows: int, count: int | None = None) -> np.ndarray:
+        """Return `actions` as int64 [rows], or raise `SotoError`. `count` is the size of another action space."""
         values = _host(actions) if isinstance(actions, Tensor) else np.asarray(actions)
-        count = self.settings.num_actions
+        count = count or self.settings.num_actions
         if values.shape != (rows,) or values.dtype.kind not in "iu":
             raise SotoError(f"Expected integer actions of shape [{rows}], got {values.dtype} {list(values.shape)}.")
         if (wrong := values[(values < 0) | (values >= count)]).size:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from soto_env import hub
+from soto_env.models.loading import assign_weights
 from soto_env.tasks import Task
 from soto_env.verifiers.embedding import ImageEncoder
-from soto_env.verifiers.networks import assign_weights
 from soto_env.verifiers.open_clip_models import OpenClip
 from soto_env.verifiers.spec import VerifierOptions
 
@@ -23,6 +23,8 @@ HEAD_WIDTHS = {"0": 1024, "2": 128, "4": 64, "6": 16, "7": 1}
 
 class Aesthetic:
     """A rating from 1 to 10: `weight` [E] times the unit embedding, plus `bias`."""
+
+    reads_task = False
 
     def __init__(self, encoder: ImageEncoder, weight: Tensor, bias: float) -> None:
         self.encoder = encoder

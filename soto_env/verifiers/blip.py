@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from soto_env import hub
 from soto_env.models.checkpoint import empty_weights
+from soto_env.models.loading import assign_weights, count_flops, reading
 from soto_env.tasks import Task
 from soto_env.verifiers.encoding import CutNotice, EncodingCache
-from soto_env.verifiers.networks import assign_weights, count_flops, reading
 from soto_env.verifiers.preprocess import Preprocess
 
 TOKENIZER = "google-bert/bert-base-uncased"

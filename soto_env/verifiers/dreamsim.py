@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from soto_env import hub
 from soto_env.errors import SotoError
-from soto_env.models.checkpoint import _check_shapes
+from soto_env.models.checkpoint import check_shapes
+from soto_env.models.loading import assign_weights, reading
 from soto_env.verifiers.embedding import ImageEncoder, ReferenceSimilarity
-from soto_env.verifiers.networks import assign_weights, reading
 from soto_env.verifiers.preprocess import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD, Preprocess, normalize
 from soto_env.verifiers.spec import VerifierOptions
 
@@ -116,6 +116,6 @@ def _merge_adapter(vits: list[Any], folder: Path) -> None:
     shapes = {f"{name}.lora_A.weight": [rank, weight.shape[1]] for name, weight in weights.items()}
     shapes |= {f"{name}.lora_B.weight": [len(weight), rank] for name, weight in weights.items()}
     adapter = hub.read_tensors(path)
-    _check_shapes(path, shapes, {name: list(tensor.shape) for name, tensor in adapter.items()})
+    check_shapes(path, shapes, {name: list(tensor.shape) for name, tensor in adapter.items()})
     for name, weight in weights.items():
         weight.addmm_(adapter[f"{name}.lora_B.weight"].float(), adapter[f"{name}.lora_A.weight"].float(), alpha=scale)

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from soto_env.errors import SotoError
 from soto_env.images import read_image
+from soto_env.models.loading import count_flops
 from soto_env.tasks import Task
 from soto_env.verifiers.encoding import EncodingCache
-from soto_env.verifiers.networks import count_flops
 from soto_env.verifiers.preprocess import Preprocess
 
 

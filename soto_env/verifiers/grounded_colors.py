@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from soto_env import hub
 from soto_env.errors import SotoError
+from soto_env.models.loading import count_flops, load_pretrained
 from soto_env.verifiers.embedding import DualEncoder
 from soto_env.verifiers.encoding import EncodingCache
 from soto_env.verifiers.grounded_rules import COLORS
-from soto_env.verifiers.networks import count_flops, load_pretrained
 from soto_env.verifiers.preprocess import IMAGENET_MEAN, IMAGENET_STD, normalize, resize
 
 GREY = 153 / 255

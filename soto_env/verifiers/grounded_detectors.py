@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from soto_env import hub
 from soto_env.errors import SotoError
+from soto_env.models.loading import count_flops, load_pretrained, load_tokenizer, reading
 from soto_env.verifiers.encoding import CutNotice, EncodingCache
 from soto_env.verifiers.grounded_rules import COLORS
-from soto_env.verifiers.networks import count_flops, load_pretrained, load_tokenizer, reading
 from soto_env.verifiers.preprocess import IMAGENET_MEAN, IMAGENET_STD, Preprocess, normalize, resize
 
 
@@ -69,7 +69,7 @@ class OwlViT:
         width = max(map(len, names))
         texts = [text for row in names for text in (*(f"a photo of a {n}" for n in (row * width)[:width]), *COLORS)]
         logits, boxes = self._boxes(self._preprocess(images), self._queries(texts).unflatten(0, (len(names), -1)))
-        return Proposals(logits[:, :width], _corners(boxes), (self.COLOR_SHARPNESS * logits[:, width:]).softmax(1))
+        return Proposals(logits[:, :width], corners(boxes), (self.COLOR_SHARPNESS * logits[:, width:]).softmax(1))
 
     def _embed(self, texts: list[str]) -> Tensor:
         self._notice(texts, [len(ids) for ids in self._tokenizer(texts, verbose=False).input_ids])
@@ -125,7 +125,7 @@ class GroundingDino:
         parts = [self._run(*part) for part in zip(images.split(self.BATCH), ids.split(self.BATCH), strict=True)]
         logits, boxes = (torch.cat(column) for column in zip(*parts, strict=True))
         others = owners[:, None, None] != firsts[..., None, None]  # [B, C, 1, token]
-        return Proposals(logits[:, None].masked_fill(others, -torch.inf).amax(-1), _corners(boxes))
+        return Proposals(logits[:, None].masked_fill(others, -torch.inf).amax(-1), corners(boxes))
 
     def _run(self, images: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         sides = images.shape[-2:]
@@ -178,7 +178,7 @@ def load_detector(source: str, device: torch.device, dtype: torch.dtype) -> Dete
     )
 
 
-def _corners(boxes: Tensor) -> Tensor:
+def corners(boxes: Tensor) -> Tensor:
     """Turn (centre x, centre y, width, height) into corners within the image."""
     centre, size = boxes.split(2, -1)
     return torch.cat([centre - size / 2, centre + size / 2], -1).clamp(0, 1)

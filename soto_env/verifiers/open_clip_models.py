@@ -11,9 +11,9 @@ from torch import Tensor
 from soto_env import hub
 from soto_env.errors import SotoError, suggest
 from soto_env.models.checkpoint import empty_weights
+from soto_env.models.loading import fetch_tokenizer, reading, tokenizer_source
 from soto_env.verifiers.embedding import DualEncoder, ImageEncoder, Tower
 from soto_env.verifiers.encoding import CutNotice
-from soto_env.verifiers.networks import fetch_tokenizer, reading, tokenizer_source
 from soto_env.verifiers.preprocess import CLIP_MEAN, CLIP_STD, Preprocess
 
 CONFIG = "open_clip_config.json"

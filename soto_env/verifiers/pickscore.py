@@ -3,8 +3,8 @@
 import torch
 
 from soto_env import hub
+from soto_env.models.loading import tokenizer_source
 from soto_env.verifiers.embedding import PromptSimilarity
-from soto_env.verifiers.networks import tokenizer_source
 from soto_env.verifiers.preprocess import Preprocess
 from soto_env.verifiers.spec import VerifierOptions
 from soto_env.verifiers.transformers_models import FILES, load_dual_encoder

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from soto_env import hub
 from soto_env.errors import SotoError
+from soto_env.models.loading import load_pretrained, load_tokenizer, reading
 from soto_env.verifiers.embedding import DualEncoder, ImageEncoder, Tower
 from soto_env.verifiers.encoding import CutNotice
-from soto_env.verifiers.networks import load_pretrained, load_tokenizer, reading
 from soto_env.verifiers.preprocess import Interpolation, Preprocess
 
 FILES = ("config.json", hub.WEIGHTS)

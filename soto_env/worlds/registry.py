@@ -4,36 +4,57 @@ import pkgutil
 from functools import lru_cache
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from soto_env.errors import SotoError, suggest
-from soto_env.settings import find_config, read_yaml
+from soto_env.settings import find_config, read_yaml, shipped_configs
 from soto_env.worlds.world import World, WorldConfig
 
 # Each value names a `World` subclass. Other packages add theirs as entry points in the group below, so that a
 # YAML file only ever picks among installed loaders.
 FAMILIES = {
+    "flexar": "soto_env.worlds.flexar:FlexARWorld",
+    "janus": "soto_env.worlds.janus:JanusWorld",
     "sprites": "soto_env.worlds.sprites.loader:SpritesWorld",
+    "upstream": "soto_env.worlds.upstream:UpstreamWorld",
 }
 ENTRY_POINT_GROUP = "soto_env.worlds"
+UPSTREAM = "upstream:"
 
 
-def load_world(world: str | Path | World = "sprites", device: str | torch.device | None = None) -> World:
-    """Return a world by name, YAML file, or folder holding `world.yaml`. Its models load when first used."""
+def load_world(world: str | Path | WorldConfig | World = "sprites", device: str | torch.device | None = None) -> World:
+    """Return a world by name, YAML file, or folder holding `world.yaml` or a checkpoint. Models load when first used.
+
+    `upstream:` before any of these has the authors' own packages run a FlexAR or FlexTok.
+    """
     if isinstance(world, World):
         if device is not None and pick_device(device) != pick_device(world.device):
             raise SotoError(f"This world is on {world.device}, but device is {str(device)!r}.")
         return world
-    return _build(read_world_config(world).model_dump_json(), pick_device(device))
+    config = world if isinstance(world, WorldConfig) else read_world_config(world)
+    return _build(config.model_dump_json(), pick_device(device))
 
 
 def read_world_config(world: str | Path) -> WorldConfig:
     """Read a world's description, loading nothing."""
-    in_folder = Path(world) / "world.yaml"
-    path = find_config("worlds", in_folder if in_folder.is_file() else world).resolve()
+    if isinstance(world, str) and world.startswith(UPSTREAM):
+        return as_upstream(read_world_config(world.removeprefix(UPSTREAM)))
+    path = _find(world)
+    if path.is_dir():
+        from soto_env.worlds.folders import describe_folder
+
+        return WorldConfig.parse({"name": path.name, "folder": path, **_with_base(describe_folder(path))})
     name = path.parent.name if path.name == "world.yaml" else path.stem
-    return WorldConfig.parse({"name": name, "folder": path.parent, **read_yaml(path)})
+    return WorldConfig.parse({"name": name, "folder": path.parent, **_with_base(read_yaml(path))})
+
+
+def as_upstream(config: WorldConfig) -> WorldConfig:
+    """Return the same world, run by the authors' own packages."""
+    if config.family != "flexar":
+        raise SotoError(f"The upstream backend runs only FlexAR and FlexTok; {config.name!r} is of {config.family!r}.")
+    return config.model_copy(update={"name": UPSTREAM + config.name, "family": "upstream"})
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -44,6 +65,32 @@ def pick_device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:  # Each backend fails in its own way.
         raise SotoError(f"The device {str(device)!r} is not available here. Try 'cpu'.") from error
+
+
+def _find(world: str | Path) -> Path:
+    """Return a world's YAML file, or else its checkpoint's folder."""
+    folder = Path(world).expanduser()
+    if (folder / "world.yaml").is_file():
+        return (folder / "world.yaml").resolve()
+    if folder.is_dir() and world not in shipped_configs("worlds"):
+        return folder.resolve()
+    return find_config("worlds", world).resolve()
+
+
+def _with_base(values: dict[str, Any]) -> dict[str, Any]:
+    """Complete a world file from the shipped world that it names as its `base`, merging mappings at any depth."""
+    if "base" not in values:
+        return values
+    base, shipped = str(values.pop("base")), shipped_configs("worlds")
+    if base not in shipped:
+        raise SotoError(f"The base {base!r:.80} is not a shipped world. Nearest: {suggest(base, shipped)}.")
+    return _merge(_with_base(read_yaml(shipped[base])), values)
+
+
+def _merge(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: _merge(base.get(key), value) for key, value in over.items()}
 
 
 @lru_cache(maxsize=4)

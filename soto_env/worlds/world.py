@@ -11,16 +11,25 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from soto_env.errors import SotoError
 from soto_env.protocols import AnyVerifier, Detokenizer, EmbedsPrompts, Judge, Prior, Quality
 from soto_env.settings import Settings
 from soto_env.tasks import Task
+from soto_env.worlds.memory import Footprint
 
 HASHED_EMBEDDING_SIZE = 64
 
 VerifierSpec = str | Mapping[str, Any] | Sequence[Any] | AnyVerifier
+
+
+class Published(Settings):
+    """The start of a sample that a prior's authors drew from it, at the world's guidance."""
+
+    prompt: str
+    tokens: tuple[NonNegativeInt, ...] = Field(min_length=1)
 
 
 class WorldConfig(Settings):
@@ -39,6 +48,7 @@ class WorldConfig(Settings):
         cuda_dtype: The working precision on a GPU. Other devices use float32.
         env: Defaults for the env's keywords, such as `schedule` and `guidance`.
         agents: For each agent's name, defaults for its settings; those under its key `env` are env keywords.
+        published: Tokens that `soto check` expects the prior to find likely.
     """
 
     name: str = "custom"
@@ -53,6 +63,7 @@ class WorldConfig(Settings):
     cuda_dtype: Literal["float32", "bfloat16"] = "bfloat16"
     env: dict[str, Any] = {}  # noqa: RUF012
     agents: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    published: Published | None = None
 
 
 class World(ABC):
@@ -66,6 +77,7 @@ class World(ABC):
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, self.config.cuda_dtype if self.device.type == "cuda" else "float32")
         self._verifiers: dict[str, AnyVerifier] = {}
+        self._footprints: dict[bool, Footprint] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Gymnasium deep-copies an env's keywords into its spec.
@@ -87,6 +99,14 @@ class World(ABC):
     def load_judge(self) -> Judge | None:
         """Build the judge, if the world has one."""
         return None
+
+    def measure(self, with_prior: bool) -> Footprint:
+        """Return what the models will take on the device, loading no weights. By default no run is refused."""
+        return Footprint()
+
+    def token_space(self) -> tuple[int, int]:
+        """Return the vocabulary's size and the sequence's length. Override it if a config tells them sooner."""
+        return self.detokenizer.vocab_size, self.detokenizer.max_length
 
     def prepare(self, task: Task) -> Task:
         """Check a task without loading a model, raising `SotoError` if the world cannot draw it.
@@ -115,11 +135,24 @@ class World(ABC):
 
     @cached_property
     def prior(self) -> Prior | None:
-        return self.load_prior()
+        if (prior := self.load_prior()) is not None:
+            vocab_size, max_length = self.token_space()
+            check_agreement(
+                f"The detokenizer of {self.config.name!r}",
+                vocabulary_size=(prior.vocab_size, vocab_size),
+                sequence_length=(prior.max_length, max_length),
+            )
+        return prior
 
     @cached_property
     def judge(self) -> Judge | None:
         return self.load_judge()
+
+    def footprint(self, with_prior: bool) -> Footprint:
+        """Return what `measure` gives."""
+        if with_prior not in self._footprints:
+            self._footprints[with_prior] = self.measure(with_prior)
+        return self._footprints[with_prior]
 
     def verifier(self, spec: VerifierSpec | None = None) -> AnyVerifier:
         """Return the verifier that `spec` describes, by default the world's own."""
@@ -130,3 +163,11 @@ class World(ABC):
         if key not in self._verifiers:
             self._verifiers[key] = self.load_verifier(spec)
         return self._verifiers[key]
+
+
+def check_agreement(source: str, **sizes: tuple[object, object]) -> None:
+    """Refuse a companion of the prior. Each keyword gives what the prior expects, and what `source` has."""
+    for name, (expected, found) in sizes.items():
+        if expected != found:
+            what = name.replace("_", " ")
+            raise SotoError(f"{source} does not suit the prior: its {what} is {found}, not {expected}.")

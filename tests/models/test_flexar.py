@@ -222,7 +222,7 @@ def test_misuse_is_refused():
 def test_class_prompts(tmp_path, monkeypatch):
     names = {1: "goldfish, Carassius auratus", 134: "crane", 207: "golden retriever", 517: "crane"}
     (tmp_path / "config.json").write_text(json.dumps({"id2label": names}))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: tmp_path / file)
+    monkeypatch.setattr(labels, "NAMES_REPOSITORY", tmp_path)
     monkeypatch.setattr(labels, "_imagenet_names", labels._imagenet_names.__wrapped__)
     prompts = ["", "0", " 999", "Golden  Retriever", "goldfish", "carassius auratus"]
     assert [class_label(prompt, 1000) for prompt in prompts] == [-1, 0, 999, 207, 1, 1]
@@ -231,6 +231,9 @@ def test_class_prompts(tmp_path, monkeypatch):
             class_label(prompt, 1000)
     with pytest.raises(SotoError, match="0 to 9 "):
         class_label("goldfish", 10)
+    worded = [labels.class_prompt(prompt, 1000) for prompt in ["1", "517", "Goldfish"]]
+    assert worded == ["goldfish", "crane (517)", "Goldfish"]
+    assert [class_label(prompt, 1000) for prompt in worded] == [1, 517, 1]
 
 
 @both_kinds
@@ -326,5 +329,5 @@ def test_t5_from_the_name_in_the_config(tmp_path):
 
 
 def test_a_folder_without_a_t5_is_named(tmp_path):
-    with pytest.raises(SotoError, match=f"text encoder .*{tmp_path.name}"):
+    with pytest.raises(SotoError, match=f"{tmp_path.name} lacks config.json"):
         text.T5Encoder(tmp_path, 16, "cpu", torch.float32)

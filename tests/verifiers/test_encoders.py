@@ -19,8 +19,8 @@ from verifiers.tiny_encoders import BUILDERS, TINY, aesthetic_head, randomize, w
 from soto_agents import make_agent
 from soto_env import Simulator, SotoError, Task, World
 from soto_env.models.checkpoint import empty_weights
+from soto_env.models.loading import count_flops
 from soto_env.verifiers import dreamsim, hpsv2, load_verifier
-from soto_env.verifiers.networks import count_flops
 from soto_env.verifiers.open_clip_models import OpenClip
 from soto_env.verifiers.preprocess import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.models.flexar.cache import FlexARCache, Store, capacity, to_device
+from soto_env.models.flexar.config import FlexARConfig
 from soto_env.models.flexar.decoding import Step, TextAttention
 from soto_env.models.flexar.labels import NO_CLASS, class_label
 from soto_env.models.flexar.network import FlexAR
@@ -21,11 +22,18 @@ from soto_env.models.flexar.text import PromptCache, T5Encoder, TextEncoder, dis
 from soto_env.protocols import PriorCache
 
 
-def _branches(guidance: float) -> int:
+def count_branches(guidance: float) -> int:
+    if not math.isfinite(guidance):
+        raise SotoError(f"guidance must be finite, got {guidance}")
     return 1 if guidance == 1 else 2
 
 
-def _own(cache: PriorCache) -> FlexARCache:
+def row_bytes(config: FlexARConfig, dtype: torch.dtype, length: int, guidance: float) -> int:
+    """Return `FlexARPrior.cache_bytes` from a config alone."""
+    return 2 * count_branches(guidance) * config.depth * config.width * capacity(config, length + 1) * dtype.itemsize
+
+
+def own_cache(cache: PriorCache) -> FlexARCache:
     assert isinstance(cache, FlexARCache), "this cache belongs to another kind of prior"
     return cache
 
@@ -65,10 +73,8 @@ class FlexARPrior:
     @torch.inference_mode()
     def start(self, prompts: Sequence[str], guidance: float) -> FlexARCache:
         """Return one empty prefix for each prompt. The empty string is the unconditional prompt."""
-        if not math.isfinite(guidance):
-            raise SotoError(f"guidance must be finite, got {guidance}")
         unique, which = distinct(prompts)
-        rows, branches, like = len(unique), _branches(guidance), self.model.start
+        rows, branches, like = len(unique), count_branches(guidance), self.model.start
         labels = np.full((rows, branches), NO_CLASS)
         encoded = np.full(rows, None)
         if self._encode is None:
@@ -85,7 +91,7 @@ class FlexARPrior:
     @torch.inference_mode()
     def extend(self, cache: PriorCache, tokens: Tensor) -> FlexARCache:
         """Append `tokens` [B], one to each row."""
-        cache = _own(cache)
+        cache = own_cache(cache)
         if tokens.shape != (len(cache),):
             raise SotoError(f"Expected one token for each of {len(cache)} rows, got shape {list(tokens.shape)}")
         if (cache.positions >= self.max_length).any():
@@ -93,16 +99,16 @@ class FlexARPrior:
         x = self.model.embedding(tokens)
         if self.model.positions is not None:
             x = x + self.model.positions[to_device(cache.positions, x.device)]
-        return self._feed(cache, x[:, None].expand(-1, _branches(cache.guidance), -1))
+        return self._feed(cache, x[:, None].expand(-1, count_branches(cache.guidance), -1))
 
     @torch.no_grad()
     def logits(self, cache: PriorCache) -> Tensor:
         """Return the guided logits of each row's next token, as float32 [B, V]."""
-        return self.model.head(_own(cache).hidden).float()
+        return self.model.head(own_cache(cache).hidden).float()
 
     def join(self, caches: Sequence[PriorCache]) -> FlexARCache:
         """Concatenate the rows of caches that were started with the same guidance."""
-        return FlexARCache.join([_own(cache) for cache in caches])
+        return FlexARCache.join([own_cache(cache) for cache in caches])
 
     @torch.no_grad()
     def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
@@ -124,15 +130,14 @@ class FlexARPrior:
         c = self.config
         projections = (4 if c.text_width is None else 6) * c.width + (3 if c.gated else 2) * c.mlp_width
         block = c.width * (projections + 2 * (position + 1))
-        return 2.0 * (_branches(guidance) * c.depth * block + c.vocab_size * c.width)
+        return 2.0 * (count_branches(guidance) * c.depth * block + c.vocab_size * c.width)
 
     def cache_bytes(self, length: int, guidance: float) -> int:
         """Return the size of the keys and values of one row of `length` tokens that shares nothing.
 
         While rows are copied, the old ones exist too. A batch joined from several caches reserves a quarter more rows.
         """
-        c = self.config
-        return 2 * _branches(guidance) * c.depth * c.width * capacity(c, length + 1) * self.model.start.element_size()
+        return row_bytes(self.config, self.model.start.dtype, length, guidance)
 
     def _labels(self, prompts: Sequence[str]) -> list[int]:
         assert self.config.num_classes is not None

@@ -5,16 +5,18 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.models.checkpoint import empty_weights
 from soto_env.models.flexar.cache import Indices, to_device
 from soto_env.models.flexar.network import FlexAR
+from soto_env.models.loading import load_tokenizer, reading
+from soto_env.models.pretrained import Pretrained
 
 CACHE_BYTES = 256 * 2**20
 PROMPTS_PER_BATCH = 128
@@ -27,22 +29,33 @@ class TextEncoder(Protocol):
         """Return hidden states [P, M, E] and a mask [P, M] of the real positions. Even "" has one or more."""
 
 
+def t5_source(name: str | Path) -> Pretrained:
+    return Pretrained(name, "Apache-2.0" if str(name).startswith("google/flan-t5-") else None)
+
+
+def empty_t5(source: Pretrained) -> Any:
+    """Build a T5's encoder on the meta device, from its config alone."""
+    source.fetch()  # A repository that is not there should not cost the import.
+    from transformers import T5Config, T5EncoderModel
+
+    with reading(Path(source.source)), empty_weights():
+        return T5EncoderModel(source.config(T5Config)).encoder
+
+
+def _stored_name(key: str) -> str:
+    return "shared.weight" if key == "embed_tokens.weight" else f"encoder.{key}"
+
+
 class T5Encoder:
     """A T5 encoder from the hub or a folder. `max_length` counts tokens, the final one included."""
 
     def __init__(
         self, name: str | Path, max_length: int | None, device: torch.device | str, dtype: torch.dtype
     ) -> None:
-        from transformers import AutoTokenizer, T5EncoderModel
-
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, report = T5EncoderModel.from_pretrained(name, dtype=dtype, output_loading_info=True)
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise SotoError(f"Cannot load the text encoder {name}: {str(error).splitlines()[0]}") from error
-        if report["missing_keys"]:
-            raise SotoError(f"The text encoder {name} lacks the tensor {min(report['missing_keys'])}")
-        self.model = model.to(device).eval().requires_grad_(False)
+        source = t5_source(name)
+        self.model = empty_t5(source)
+        self.tokenizer, self.device = load_tokenizer(name, source.licence), torch.device(device)
+        source.load(self.model, _stored_name, device, dtype, copies=("encoder.embed_tokens.weight",))
         self.max_length = max_length or self.tokenizer.model_max_length
 
     def encode(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -51,7 +64,7 @@ class T5Encoder:
         )
         if any(encoding.overflowing for encoding in batch.encodings):
             warnings.warn(f"The prior reads only the first {self.max_length} tokens of a prompt.", stacklevel=1)
-        ids, mask = batch.input_ids.to(self.model.device), batch.attention_mask.to(self.model.device)
+        ids, mask = batch.input_ids.to(self.device), batch.attention_mask.to(self.device)
         return self.model(input_ids=ids, attention_mask=mask).last_hidden_state, batch.attention_mask.bool()
 
 

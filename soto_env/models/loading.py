@@ -1,4 +1,4 @@
-"""Loading verifiers' networks strictly, and counting their cost."""
+"""Loading other libraries' networks strictly, and counting their cost."""
 
 import pickle
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from soto_env import hub
 from soto_env.errors import SotoError
-from soto_env.models.checkpoint import _check_shapes
+from soto_env.models.checkpoint import check_shapes
 
 
 def assign_weights(
@@ -20,7 +20,7 @@ def assign_weights(
 ) -> None:
     """Give a module, which may be on the meta device, exactly the tensors read from `path`, and freeze it."""
     expected, found = ({name: list(tensor.shape) for name, tensor in d.items()} for d in (module.state_dict(), state))
-    _check_shapes(path, expected, found)
+    check_shapes(path, expected, found)
     placed = {name: t.to(device, dtype if t.is_floating_point() else t.dtype) for name, t in state.items()}
     module.load_state_dict(placed, assign=True)
     module.requires_grad_(False).eval()
