@@ -37,6 +37,11 @@ def load_world(world: str | Path | WorldConfig | World = "sprites", device: str 
     return _build(config.model_dump_json(), pick_device(device))
 
 
+def forget_worlds() -> None:
+    """Let go of the shared worlds, so that the models of those which no env uses leave memory."""
+    _build.cache_clear()
+
+
 def read_world_config(world: str | Path) -> WorldConfig:
     """Read a world's description, loading nothing."""
     if isinstance(world, str) and world.startswith(UPSTREAM):
