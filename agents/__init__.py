@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from soto_agents.registry import Beam, BestOfN, Direct, Lookahead, SearchAgent, make_agent
+    from soto_agents.registry import Beam, BestOfN, Direct, Halving, Learned, Lookahead, SearchAgent, make_agent
 
-__all__ = ["Beam", "BestOfN", "Direct", "Lookahead", "SearchAgent", "make_agent"]
+__all__ = ["Beam", "BestOfN", "Direct", "Halving", "Learned", "Lookahead", "SearchAgent", "make_agent"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from soto_agents.recordings import Source, check_recording, record
 from soto_env.errors import SotoError
 from soto_env.search import Answer, Node, Simulator, State
 from soto_env.settings import Settings
@@ -20,11 +22,13 @@ class SearchAgent(Settings):
 
     Attributes:
         env: Env keywords that suit the agent, such as `schedule`. Keywords given to the env itself win.
+        record: A folder to which every search adds its scored nodes.
     """
 
     name: ClassVar[str]
 
     env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    record: str | None = None
 
     def search(self, env: Any, tasks: Iterable[Task | str], budget: float = 64, seed: int = 0) -> list[Answer]:
         """Answer each task within `budget`. `env` is a `Simulator` or one of our envs, whose episode is left alone."""
@@ -36,8 +40,14 @@ class SearchAgent(Settings):
         simulator.prepare(given)
         agent = self.parse(self.defaults(simulator) | self.model_dump(exclude_unset=True))
         suited = {key: value for key, value in agent.env.items() if key not in simulator.keywords}
+        simulator = simulator.variant(**suited)
+        if self.record:  # A folder that cannot take the nodes should not cost a search.
+            check_recording(Path(self.record), Source.of(simulator, given[0].prompt))
         with torch.no_grad():
-            return agent.solve(simulator.variant(**suited), given, budget, seed)
+            answers = agent.solve(simulator, given, budget, seed)
+        if self.record:
+            record(Path(self.record), simulator, answers)
+        return answers
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         """Return the settings that suit a simulator."""

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
 from soto_agents.base import SearchAgent, Trace, largest
+from soto_env.protocols import Quality
 from soto_env.search import Answer, Simulator
 from soto_env.tasks import Task
 
@@ -24,12 +26,14 @@ class Step:
         pool: Their children in all. If they do not divide evenly, the better beams get one more.
         scored: False when there is nothing to choose between, and no answer to score.
         ahead: Tokens of lookahead.
+        quality: That of a preview, or None for a full decode.
     """
 
     beams: int
     pool: int
     scored: bool
     ahead: int
+    quality: Quality | None = None
 
 
 class Beam(SearchAgent):
@@ -53,12 +57,13 @@ class Beam(SearchAgent):
         if simulator.settings.prior != "uniform":
             return super().defaults(simulator)
         # The paper's training-free search. With no prior to fill in tokens, each one has to be chosen.
-        detokenizer = simulator.world.detokenizer
-        schedule = list(range(1, min(detokenizer.max_length, 32) + 1))
-        return {"width": 5, "children": max(round(detokenizer.vocab_size / 100), 2), "env": {"schedule": schedule}}
+        vocab_size, max_length = simulator.world.token_space()
+        schedule = list(range(1, min(max_length, 32) + 1))
+        return {"width": 5, "children": max(round(vocab_size / 100), 2), "env": {"schedule": schedule}}
 
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
         plan = self.plan(simulator, budget)
+        _check_memory(simulator, plan, len(tasks))
         count = max(math.ceil(step.pool / step.beams) for step in plan)
         simulator = simulator.variant(num_candidates=count)
         beams, trace = simulator.start(tasks, seed), Trace(tasks)
@@ -74,7 +79,7 @@ class Beam(SearchAgent):
             if not step.scored:
                 continue
             seen = simulator.extend(beams, step.ahead) if step.ahead else beams
-            scores = simulator.evaluate(seen)
+            scores = simulator.evaluate(seen, step.quality)
             order, places = simulator.order(scores.members, owners)
             kept, places = order[places < width], places[places < width]
             nodes = trace.add(seen, beams.lengths, scores.total, owners, nodes, kept)
@@ -91,25 +96,27 @@ class Beam(SearchAgent):
 
     def _steps(self, simulator: Simulator, extra: int) -> list[Step]:
         """Give each step one candidate, and deal out `extra` more in turns, early steps first."""
-        schedule, detokenizer = simulator.schedule, simulator.world.detokenizer
-        limit = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else MAX_POOL
-        children = min(self.children or limit, limit, detokenizer.vocab_size)
+        schedule, children = simulator.schedule, self._children(simulator)
         share, rest = divmod(extra, len(schedule))
-        size = share + 1
-        if self.width:
-            width = min(self.width, max(size // 2, math.ceil(size / children)))
-        else:
-            width = max(round(math.sqrt(size / self.ratio)), math.ceil(size / children))
-
+        width = self._width(share + 1, children)
         steps, pool = [], 1
         for index, length in enumerate(schedule):
-            wanted, last = size + (index < rest), index == len(schedule) - 1
+            wanted, last = share + 1 + (index < rest), index == len(schedule) - 1
             beams = min(width, pool, wanted)
             pool = min(wanted, beams * children)
             # The last step looks no further, so that the answer's score is that of its own tokens.
-            ahead = self._ahead(detokenizer.max_length - length) if pool > 1 and not last else 0
+            ahead = self._ahead(simulator.world.detokenizer.max_length - length) if pool > 1 and not last else 0
             steps.append(Step(beams, pool, pool > 1 or last, ahead))
         return steps
+
+    def _children(self, simulator: Simulator) -> int:
+        limit = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else MAX_POOL
+        return min(self.children or limit, limit, simulator.world.detokenizer.vocab_size)
+
+    def _width(self, pool: int, children: int) -> int:
+        if self.width:
+            return min(self.width, max(pool // 2, math.ceil(pool / children)))
+        return max(round(math.sqrt(pool / self.ratio)), math.ceil(pool / children))
 
     def _ahead(self, left: int) -> int:
         return 0
@@ -130,12 +137,19 @@ class Lookahead(Beam):
         return min(self.lookahead or left, left)
 
 
+def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> None:
+    """Refuse a plan whose caches cannot fit. A child has a cache of its own only once the prior continues it."""
+    for step, (start, end) in zip(steps, pairwise((0, *simulator.schedule)), strict=True):
+        continued = step.ahead or (simulator.settings.branch_at == "first" and end - start > 1)
+        simulator.memory.check(tasks * (step.pool if continued else step.beams), "the budget", end + step.ahead)
+
+
 def _cost(simulator: Simulator, steps: Sequence[Step]) -> float:
     """The most FLOPs that a plan can take. Siblings share the prior's work up to the token in which they differ."""
     costs, total, start = simulator.costs, 0.0, 0
     for step, end in zip(steps, simulator.schedule, strict=True):
         shared = start + 1 if simulator.settings.branch_at == "first" else end
-        each = costs.prior(shared, end + step.ahead) + step.scored * costs.score(end + step.ahead)
+        each = costs.prior(shared, end + step.ahead) + step.scored * costs.score(end + step.ahead, step.quality)
         total += float(step.beams * costs.prior(start, shared) + step.pool * each)
         start = end
     return total

@@ -1,13 +1,13 @@
 """Best-of-N sampling, and plain sampling as its smallest case."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from pydantic import PositiveInt
 
 from soto_agents.base import SearchAgent, Trace, largest
-from soto_env.search import Answer, Simulator
+from soto_env.search import Answer, Simulator, State
 from soto_env.search.randomness import derive_seeds
 from soto_env.tasks import Task
 
@@ -41,18 +41,27 @@ class Direct(SearchAgent):
 
 
 def best_of(count: int, simulator: Simulator, tasks: Sequence[Task], seed: int) -> list[Answer]:
-    """Answer each task with the best of `count` samples."""
-    simulator = simulator.variant(num_candidates=1)
+    """Answer each task with the best of `count` plain samples."""
+    return best_drawn(count, _sample, 1, simulator.variant(num_candidates=1), tasks, seed)
+
+
+def best_drawn(
+    count: int,
+    draw: Callable[[Simulator, State], State],
+    width: int,
+    simulator: Simulator,
+    tasks: Sequence[Task],
+    seed: int,
+) -> list[Answer]:
+    """Answer each task with the best of `count` samples. `draw` completes empty prefixes, in `width` rows each."""
     roots = simulator.start(tasks, seed)
     places = torch.arange(len(tasks) * count, device=simulator.device)
     owners, turns = places // count, places % count
     seeds = torch.where(turns == 0, roots.seeds[owners], derive_seeds(roots.seeds[owners], turns))
 
     parts, scores = [], []
-    for rows in places.split(simulator.world.config.max_rows):
-        state = simulator.reseed(roots[owners[rows]], seeds[rows])
-        for _ in simulator.schedule:
-            state = simulator.advance(state, torch.zeros_like(rows))
+    for rows in places.split(max(simulator.memory.batch(simulator.world.config.max_rows) // width, 1)):
+        state = draw(simulator, simulator.reseed(roots[owners[rows]], seeds[rows]))
         state = replace(state, cache=None)  # Finished samples need not hold on to the prior's memory.
         parts.append(state)
         scores.append(simulator.evaluate(state))
@@ -62,3 +71,9 @@ def best_of(count: int, simulator: Simulator, tasks: Sequence[Task], seed: int) 
     best, totals = order[ranks == 0], torch.cat([part.total for part in scores])
     nodes = trace.add(samples, samples.lengths, totals, owners, torch.full_like(owners, -1), best)
     return trace.answers(simulator, samples[best], nodes[best])
+
+
+def _sample(simulator: Simulator, state: State) -> State:
+    for _ in simulator.schedule:
+        state = simulator.advance(state, torch.zeros_like(state.lengths))
+    return state

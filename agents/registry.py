@@ -7,13 +7,18 @@ from typing import Any
 from soto_agents.base import SearchAgent
 from soto_agents.beam import Beam, Lookahead
 from soto_agents.best_of_n import BestOfN, Direct
+from soto_agents.halving import Halving
 from soto_agents.policy_files import read_policy_info
+from soto_agents.value.agent import Learned
 from soto_env.errors import SotoError, suggest
 
-AGENTS: dict[str, type[SearchAgent]] = {agent.name: agent for agent in (Direct, BestOfN, Beam, Lookahead)}
+AGENTS: dict[str, type[SearchAgent]] = {
+    agent.name: agent for agent in (Direct, BestOfN, Beam, Lookahead, Halving, Learned)
+}
 
 # For each `kind` of saved policy, the `SavedAgent` that runs it.
 KINDS = {
+    "value": "soto_agents.value.agent:Learned",
     "tokens": "soto_agents.policies.agents:TokenPolicyAgent",
     "search": "soto_agents.policies.agents:SearchPolicyAgent",
 }

@@ -1,17 +1,22 @@
 """`soto train`: each method is a config class with a `run` method."""
 
+import json
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
 
+from soto_agents.policy_files import write_whole
 from soto_env.errors import SotoError, suggest
 from soto_env.settings import Settings
 
 METHODS = {
+    "value": "soto_agents.value.training:ValueConfig",
     "ppo": "soto_agents.training.ppo:PPOConfig",
 }
 
@@ -39,6 +44,34 @@ class TrainConfig(Settings):
     @abstractmethod
     def run(self, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
         """Train into `folder`, or resume there, so that it holds a policy. Return the final figures, as plain data."""
+
+    @contextmanager
+    def claim(self, folder: Path, may_change: Collection[str] = ()) -> Iterator[None]:
+        """Hold `folder` for this run. Refuse one that is in use, or that holds anything but this run.
+
+        The settings that `may_change` need not be those that the run began with.
+        """
+        path, settings = folder / "config.json", self.model_dump(mode="json", exclude={"device"})
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise SotoError(f"Another command is training in {folder}.") from None
+        with lock:
+            if path.exists():
+                earlier = json.loads(path.read_bytes())
+                for key in (key for key in settings if key not in may_change and settings[key] != earlier.get(key)):
+                    raise SotoError(
+                        f"{folder} holds a run with {key} {earlier.get(key)}, not {settings[key]}. Choose another."
+                    )
+            elif any(folder.glob("[!.]*")):
+                raise SotoError(f"{folder} holds files that are not a training run. Choose another folder.")
+            write_whole(path, lambda draft: draft.write_text(json.dumps(settings, indent=2), encoding="utf-8"))
+            try:
+                yield
+            finally:
+                if list(folder.glob("[!.]*")) == [path]:  # A run that never began does not bind the folder.
+                    path.unlink()
 
 
 def parse_training(values: Mapping[str, Any]) -> TrainConfig:

@@ -6,12 +6,32 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_world import PROMPTS, ToyVerifier, toy_world
+from toy_world import PROMPTS, ToyVerifier, ToyWorld, toy_world
 
-from soto_agents import Beam, BestOfN, Direct, Lookahead, make_agent
+from soto_agents import Beam, BestOfN, Direct, Halving, Lookahead, make_agent
 from soto_agents.cli_options import RunOptions
 from soto_agents.registry import AGENTS
+from soto_agents.training import parse_training
 from soto_env import Simulator, SotoError
+from soto_env.protocols import Quality
+
+
+@pytest.fixture(scope="module")
+def agent_for(tmp_path_factory):
+    """Make any agent for any world. A toy world's value network is fitted on the spot."""
+    folders = {}
+
+    def make(name, world, prior="conditional", **settings):
+        if name != "learned" or not isinstance(world, ToyWorld):
+            return make_agent(name, **settings)
+        if (key := (type(world), world.sizes, prior)) not in folders:
+            folders[key] = folder = tmp_path_factory.mktemp("value")
+            BestOfN(record=str(folder / "nodes")).search(Simulator(type(world)(world.config), prior=prior), PROMPTS, 8)
+            config = {"method": "value", "recordings": [str(folder / "nodes")], "fitting": {"steps": 2}}
+            parse_training(config | {"network": {"width": 1, "hidden": 1}}).run(folder / "policy")
+        return make_agent(str(folders[key] / "policy"), **settings)
+
+    return make
 
 
 def replay(answer):
@@ -26,18 +46,19 @@ def replay(answer):
 
 @pytest.mark.parametrize("name", AGENTS)
 @pytest.mark.parametrize("keywords", [{"branch_at": "first"}, {"branch_at": "last", "top_k": 2}, {"prior": "uniform"}])
-def test_answers_replay_through_step(world, prompts, name, keywords):
-    for answer in make_agent(name).search(Simulator(world, **keywords), prompts[:2], budget=14, seed=4):
+def test_answers_replay_through_step(agent_for, world, prompts, name, keywords):
+    simulator = Simulator(world, **keywords)
+    for answer in agent_for(name, world, simulator.settings.prior).search(simulator, prompts[:2], budget=14, seed=4):
         assert len(answer.tokens) == world.detokenizer.max_length
         assert replay(answer) == (answer.tokens, pytest.approx(answer.score, abs=1e-4))
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_an_answer_does_not_depend_on_its_batch_or_on_the_cache(world, prompts, name):
+def test_an_answer_does_not_depend_on_its_batch_or_on_the_cache(agent_for, world, prompts, name):
     simulator = Simulator(world, top_p=0.5)
-    together = make_agent(name).search(simulator, prompts, budget=12)[1]
+    together = agent_for(name, world).search(simulator, prompts, budget=12)[1]
     for env in (simulator, Simulator(world, top_p=0.5, cache_mb=0, micro_batch=3)):
-        (alone,) = make_agent(name).search(env, prompts[1:2], budget=12)
+        (alone,) = agent_for(name, world).search(env, prompts[1:2], budget=12)
         assert (alone.tokens, alone.spent, alone.seed) == (together.tokens, together.spent, together.seed)
 
 
@@ -71,17 +92,17 @@ def test_a_wide_enough_beam_finds_the_best_episode(world, prompts):
     st.sampled_from(["conditional", "uniform"]),
     st.sampled_from([2, 23]),
 )
-def test_no_agent_overspends_and_all_work_is_charged(name, budget, schedule, branch_at, prior, vocab_size):
+def test_no_agent_overspends_and_all_work_is_charged(agent_for, name, budget, schedule, branch_at, prior, vocab_size):
     world = toy_world(vocab_size)
     simulator = Simulator(world, schedule=schedule, branch_at=branch_at, prior=prior)
-    (answer,) = make_agent(name).search(simulator, PROMPTS[:1], budget)
+    (answer,) = agent_for(name, world).search(simulator, PROMPTS[:1], budget)
     assert 0 < answer.spent <= budget
     assert answer.spent == simulator.costs.in_units(simulator.ledger.flops)
     assert world.calls["logits"] == simulator.ledger.prior_tokens
     assert world.calls["decoded"] <= simulator.ledger.verifier_images == len(answer.trace)
 
 
-@pytest.mark.parametrize("name", ["best-of-n", "beam", "lookahead"])
+@pytest.mark.parametrize("name", ["best-of-n", "beam", "lookahead", "halving"])
 def test_searches_use_their_budget_and_beat_plain_sampling(name):
     simulator = Simulator(toy_world())
     answers, samples = make_agent(name).search(simulator, PROMPTS), Direct().search(simulator, PROMPTS)
@@ -90,10 +111,10 @@ def test_searches_use_their_budget_and_beat_plain_sampling(name):
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_a_budget_of_one_buys_the_plain_sample(world, prompts, name):
+def test_a_budget_of_one_buys_the_plain_sample(agent_for, world, prompts, name):
     simulator = Simulator(world)
     (answer,), (sample,) = (
-        agent.search(simulator, prompts[:1], 1) for agent in (make_agent(name, env={}), Direct(env={}))
+        agent.search(simulator, prompts[:1], 1) for agent in (agent_for(name, world, env={}), Direct(env={}))
     )
     assert (answer.tokens, answer.spent) == (sample.tokens, 1)
 
@@ -158,12 +179,13 @@ def test_the_user_overrides_the_worlds_settings_for_an_agent():
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_a_constant_verifier_ends_cleanly(name):
+def test_a_constant_verifier_ends_cleanly(agent_for, name):
     class Constant(ToyVerifier):
         def score(self, images, tasks):
             return torch.zeros(len(images))
 
-    assert [len(a.tokens) for a in make_agent(name).search(Simulator(toy_world(), Constant()), PROMPTS, 16)] == [8] * 4
+    answers = agent_for(name, toy_world()).search(Simulator(toy_world(), Constant()), PROMPTS, 16)
+    assert [len(answer.tokens) for answer in answers] == [8] * 4
 
 
 @pytest.mark.parametrize("name", ["best-of-n", "beam"])
@@ -182,3 +204,14 @@ def test_agents_select_by_rank_and_report_the_weighted_sum(name):
     for selection, pick in (("sum", max), ("rank", min), ("min-max", min)):
         score, rivals = last_scores(selection)
         assert score == pick(rivals)
+
+
+def test_halving_previews_all_but_its_finalists():
+    simulator = Simulator(toy_world(quality=Quality(10, 3.0)), schedule=[1, 2, 4, 8])
+    plan = Halving(taper=0.25, finalists=0.125, ratio=1).plan(simulator, 16)
+    assert [step.quality for step in plan] == [Quality(2, 1.0, False)] * 3 + [None]
+    assert [step.pool for step in plan] == sorted((step.pool for step in plan), reverse=True)
+    (answer,) = Halving().search(simulator, PROMPTS[:1], 16)
+    finalists = sum(node.length == 8 for node in answer.trace)
+    assert simulator.ledger.decoder_passes == 20 * finalists + 2 * (len(answer.trace) - finalists)
+    assert len(answer.trace) > 2 * len(Beam().search(simulator, PROMPTS[:1], 16)[0].trace)

@@ -14,7 +14,7 @@ from soto_env.worlds.sprites.training.loop import Trainer
 from soto_env.worlds.sprites.training.scenes import EMPTY, NATURAL
 from soto_env.worlds.sprites.verifier import SpriteVerifier
 
-STEPS = 5000
+STEPS = 3000
 PART = 64  # Cells of each of the four kinds in a batch.
 ROUNDS = 24  # Of 128 decodes, for each tokenizer.
 

@@ -1,0 +1,96 @@
+"""The value network.
+
+Shapes: B prefixes of up to N tokens with F features each, K candidates, prompts of M parts with E numbers each.
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from soto_agents.policy_files import WorldStamp
+from soto_env.settings import Settings
+
+
+class ValueShape(Settings):
+    """The size of a value network.
+
+    Attributes:
+        parts: A prompt's embedding is this many parts of one size, such as its phrases.
+        width: Of a token's vector.
+        hidden: Of the layers that read the prefix.
+        words: The most (position, token) pairs that get a profile and a vector of their own.
+    """
+
+    parts: PositiveInt = 1
+    width: PositiveInt = 32
+    hidden: PositiveInt = 128
+    words: PositiveInt = 8192
+
+
+class ValueNetwork(nn.Module):
+    """Predicts a prefix's final score, and its own, from a sum over its tokens, so a candidate costs one more term.
+
+    A token's *profile* is the mean embedding of the prompts that it was recorded with. Its product with a part of the
+    prompt says whether the token is about that part. Counting gives in one pass what scores would teach slowly.
+
+    Attributes:
+        keys: [words], rising: position * vocab_size + token, for the pairs that have a profile.
+        profiles: [words + 1, E]. The last one is zero, for all other pairs.
+        scale: The scores' mean and standard deviation.
+    """
+
+    keys: Tensor
+    profiles: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: ValueShape, world: WorldStamp) -> None:
+        super().__init__()
+        self.shape, self.vocab_size = shape, world.vocab_size
+        width, hidden, size = shape.width, shape.hidden, world.prompt_features // shape.parts
+        self.register_buffer("keys", torch.zeros(shape.words, dtype=torch.long))
+        self.register_buffer("profiles", torch.zeros(shape.words + 1, size))
+        self.register_buffer("scale", torch.tensor([0.0, 1.0]))
+        self.features = nn.Linear(world.token_features, 2 * width)
+        self.positions = nn.Embedding(world.max_length, 2 * width)
+        self.token = nn.Linear(2 * width, width)
+        self.words = nn.Embedding(shape.words + 1, width)
+        self.relevance = nn.Parameter(torch.ones(size))
+        self.gate = nn.Linear(1, width)
+        self.part = nn.Linear(size, 8)
+        self.prompt = nn.Linear(8 * shape.parts, hidden, bias=False)
+        self.prefix = nn.Linear((1 + shape.parts) * width, hidden)
+        self.head = nn.Sequential(
+            nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, 2)
+        )
+
+    def terms(self, prompts: Tensor, positions: Tensor, tokens: Tensor, features: Tensor) -> Tensor:
+        """Return what `tokens` [B, K] at `positions` add to the sum, as [B, K, (1 + M) * width]."""
+        words = self.lookup(positions * self.vocab_size + tokens)
+        vectors = self.token(F.silu(self.features(features) + self.positions(positions))) + self.words(words)
+        matches = self.profiles[words] @ (self._parts(prompts) * self.relevance).mT
+        gates = F.pad(self.gate(matches[..., None]).sigmoid(), (0, 0, 1, 0), value=0.25)
+        return (gates * vectors[:, :, None]).flatten(2)
+
+    def forward(self, prompts: Tensor, sums: Tensor) -> Tensor:
+        """Return the standardised final score and own score [B, K, 2], given sums of `terms` [B, K, ...]."""
+        return self.head(self.prefix(sums) + self.prompt(self.part(self._parts(prompts)).flatten(1))[:, None])
+
+    def lookup(self, keys: Tensor) -> Tensor:
+        """Return the rows of `profiles` for pairs."""
+        places = torch.searchsorted(self.keys, keys).clamp_max(len(self.keys) - 1)
+        return torch.where(self.keys[places] == keys, places, len(self.keys))
+
+    def flops(self, length: int, candidates: int) -> float:
+        """Return the cost of valuing the candidates of one prefix."""
+
+        def cost(*modules: nn.Module) -> int:
+            return sum(2 * weight.numel() for module in modules for weight in module.parameters())
+
+        parts = self.shape.parts
+        term = cost(self.features, self.token) + parts * (2 * len(self.relevance) + 2 * cost(self.gate))
+        once = parts * cost(self.part) + cost(self.prompt)
+        return once + (length + candidates) * term + candidates * cost(self.prefix, self.head)
+
+    def _parts(self, prompts: Tensor) -> Tensor:
+        return prompts.unflatten(1, (self.shape.parts, -1))
