@@ -57,7 +57,7 @@ class Explore:
         else:
             if task is None and not world.prompts:
                 raise SotoError(f"The world {world.name!r} has no prompts. Give a prompt, --image or --tokens.")
-            task = task or load_tasks(world.prompts)[0]
+            task = task or simulator.prepare(load_tasks(world.prompts)[:1])[0]
             tokens, title = explore.sample_tokens(simulator, task, self.seed), task.prompt
         prefixes = explore.doubling_prefixes(simulator, tokens)
         firsts = {f"token {token}": [token] for token in explore.first_tokens(simulator, given, self.count, self.seed)}

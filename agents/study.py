@@ -15,6 +15,7 @@ from soto_env.evaluation.run_folder import Run
 from soto_env.evaluation.run_writer import RunWriter, write_whole
 from soto_env.evaluation.study_folder import INDEX, IndexEntry, StudyIndex, study_runs
 from soto_env.evaluation.tables import curve_records, curve_table, task_records, write_csv
+from soto_env.worlds.registry import forget_worlds
 
 REFERENCES = "references"
 
@@ -55,7 +56,12 @@ class Study:
         self._write_index([cell for cell, _ in planned])
 
         before, total = 0, sum(count for _, count in planned)
+        planned.sort(key=lambda entry: entry[0].config.world)  # One world is in memory at a time.
+        world = planned[0][0].config.world
         for cell, count in planned:
+            if cell.config.world != world:
+                world = cell.config.world
+                forget_worlds()
 
             def advance(done: int, _: int, name: str = cell.name, before: int = before) -> None:
                 report(name, before + done, total)

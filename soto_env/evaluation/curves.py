@@ -111,7 +111,7 @@ def _means(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, Mean]:
             values[name][index].append(value)
     means = {}
     for name, by_prompt in values.items():
-        value, interval = estimate([fmean(seeds) for seeds in by_prompt.values()])
-        assert value is not None and interval is not None
-        means[name] = Mean(value, *interval)
+        mean, interval = estimate([fmean(seeds) for seeds in by_prompt.values()])
+        assert mean is not None and interval is not None
+        means[name] = Mean(mean, *interval)
     return means

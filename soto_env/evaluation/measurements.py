@@ -91,7 +91,7 @@ def rank_correlation(early: np.ndarray, final: np.ndarray) -> float:
     """Return Spearman's correlation, with ties sharing their mean rank. Scores that are all equal predict nothing."""
     if np.ptp(early) == 0:
         return 0.0
-    ranks = [sum(np.searchsorted(np.sort(x), x, side) for side in ("left", "right")) for x in (early, final)]
+    ranks = [np.sort(x).searchsorted(x, "left") + np.sort(x).searchsorted(x, "right") for x in (early, final)]
     return float(np.corrcoef(ranks)[0, 1])
 
 

@@ -56,8 +56,7 @@ def _lines(curves: Sequence[Curve], panels: Sequence[tuple[str, str]]) -> Figure
                     *((m.value, m.low, m.high) for m in (p.means[y] for p in points)), strict=True
                 )
                 axes.plot(xs, values, **style)
-                axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.1, linewidth=0)
-                axes.vlines(xs, lows, highs, color=style["color"], alpha=0.35, linewidth=1)
+                axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=3)
         _dress(axes, x, y)
     handles = [Line2D([], [], **style) for style in styles]
     labels = [_short(curve.name) for curve in curves]

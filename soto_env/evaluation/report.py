@@ -118,7 +118,7 @@ def _open(path: Path) -> Image.Image | None:
 
 def _card_uri(result: Result, run: LabelledRun) -> str | None:
     image = _open(run.run.folder / result.image)
-    return image and _image_uri(image, CARD_PIXELS)
+    return None if image is None else _image_uri(image, CARD_PIXELS)
 
 
 def _image_uri(image: Image.Image, side: int) -> str:

@@ -62,8 +62,12 @@ def write_csv(path: Path, records: Sequence[Mapping[str, object]]) -> None:
     columns = list(dict.fromkeys(key for record in records for key in record))
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for row in (columns, *([record.get(column) for column in columns] for record in records)):
-            writer.writerow(f"'{c}" if isinstance(c, str) and c and not c[0].isalpha() else c for c in row)
+        writer.writerow(map(_inert, columns))
+        writer.writerows([_inert(record.get(column)) for column in columns] for record in records)
+
+
+def _inert(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell and not cell[0].isalpha() else cell
 
 
 def _beside(labels: Mapping[str, object], figures: Mapping[str, object]) -> dict[str, object]:

@@ -1,5 +1,7 @@
 import csv
+import gc
 import json
+import weakref
 from pathlib import Path
 from statistics import fmean
 
@@ -66,6 +68,21 @@ def test_a_stopped_or_grown_study_does_only_what_is_missing(study, monkeypatch, 
     assert study(grid=grid | {"budget": [4, 1, 16]})[0] == 0
     assert searched[5:] == [("beam", 4, 0), ("beam", 4, 1)]
     assert [row["budget"] for row in read_csv("out/table.csv")] == ["1.0", "4.0", "16.0"]
+
+
+def test_one_world_is_in_memory_at_a_time(study, monkeypatch, no_plots):
+    Path("other.yaml").write_text(Path("toy/world.yaml").read_text())
+    seen, alive, search = [], [], Evaluator.run
+
+    def spy(self, batch):
+        gc.collect()
+        seen.append(weakref.ref(self.simulator.world))
+        alive.append(len({id(world()) for world in seen if world()}))
+        return search(self, batch)
+
+    monkeypatch.setattr(Evaluator, "run", spy)
+    assert study(grid={"seed": [0, 1], "world": ["toy", "other.yaml"]})[0] == 0
+    assert alive == [1, 1, 1, 1]
 
 
 def test_other_settings_and_other_folders_are_refused_and_nothing_changes(study, no_plots):
