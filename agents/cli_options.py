@@ -40,7 +40,7 @@ class RunOptions:
     config: Annotated[str | None, flag("NAME|FILE")] = None
     """A YAML file of settings, or a shipped one such as paper-beam."""
     out: Annotated[Path | None, flag("DIR")] = None
-    """The folder to write to. Default: a new one under runs/."""
+    """The folder to write to. Default: one under runs/."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 

@@ -1,6 +1,10 @@
 """Everything that decides a run's results, as a `--config` file holds it."""
 
+import hashlib
+import json
+import re
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +16,12 @@ from soto_env.errors import SotoError
 from soto_env.evaluation.prompts import limit_tasks, load_tasks
 from soto_env.evaluation.provenance import digest_tasks, package_versions
 from soto_env.evaluation.run_folder import Manifest, Run
+from soto_env.evaluation.run_writer import identity
 from soto_env.evaluation.runner import Batch, Evaluator, split_batches
 from soto_env.evaluation.running import InProcess, Pool, Progress, complete_run
 from soto_env.search import Simulator
 from soto_env.settings import Settings
+from soto_env.verifiers import parse_verifier
 
 Spec = str | dict[str, Any] | list[Any]
 
@@ -42,6 +48,8 @@ class RunConfig(Settings):
         check_budget(self.budget)
         if misplaced := sorted(self.env.keys() & {"world", "verifier", "device"}):
             raise SotoError(f"The setting {misplaced[0]!r} belongs at the top of the config, not under 'env'.")
+        if self.verifier is not None:
+            parse_verifier(self.verifier)
         return make_agent(self.agent, **self.settings), Simulator(self.world, self.verifier, self.device, **self.env)
 
 
@@ -60,16 +68,19 @@ class EvalConfig(RunConfig):
 
     def run(
         self,
-        folder: str | Path,
+        folder: str | Path | None = None,
         *,
         workers: int | None = None,
         ray: str | None = None,
         progress: Progress | None = None,
     ) -> Run:
-        """Run into `folder`, or resume there, and return the finished run. `workers` and `ray` are as the flags."""
+        """Run into `folder`, or resume there, and return the finished run. `workers` and `ray` are as the flags.
+
+        By default the folder is under runs/, with a name that follows from the settings.
+        """
         manifest, batches = self.plan()
-        pool: AbstractContextManager[Pool] = nullcontext(InProcess(self.evaluator(self.device)))
-        return complete_run(Path(folder), manifest, batches, pool, progress)
+        folder = self._default_folder(manifest) if folder is None else Path(folder)
+        return complete_run(folder, manifest, batches, self._pool(workers, ray), progress)
 
     def evaluator(self, device: str | None) -> Evaluator:
         """Return what does the work on a device. Its models are not loaded yet."""
@@ -79,6 +90,8 @@ class EvalConfig(RunConfig):
     def plan(self) -> tuple[Manifest, list[Batch]]:
         """Read the prompts and resolve the settings, loading no model."""
         agent, simulator = self.model_copy(update={"device": "cpu"}).build()
+        for spec in self.extra_verifiers.values():
+            parse_verifier(spec)
         tasks, world = limit_tasks(load_tasks(self.prompts), self.limit), simulator.world.config
         agent = agent.parse(agent.defaults(simulator) | agent.model_dump(exclude_unset=True))
         resolved = {
@@ -97,3 +110,17 @@ class EvalConfig(RunConfig):
             packages=package_versions(),
         )
         return manifest, split_batches(tasks, world.max_rows, self.budget)
+
+    def _pool(self, workers: int | None, address: str | None) -> AbstractContextManager[Pool]:
+        if workers is None and address is None:
+            return nullcontext(InProcess(self.evaluator(self.device)))
+        if find_spec("ray") is None:
+            raise SotoError("Workers need Ray: pip install 'soto-env[ray]'.")
+        from soto_env.evaluation.ray_pool import ray_pool
+
+        return ray_pool(self.evaluator, self.device, workers, address)
+
+    def _default_folder(self, manifest: Manifest) -> Path:
+        title = f"eval {Path(self.prompts).stem if isinstance(self.prompts, str) else ''} {Path(self.agent).stem}"
+        digest = hashlib.sha256(json.dumps(identity(manifest), sort_keys=True).encode()).hexdigest()
+        return Path("runs", "-".join([*re.findall(r"[a-z0-9]+", title.lower()[:60]), digest[:8]]))

@@ -33,8 +33,9 @@ class Record:
 
 @dataclass(frozen=True)
 class Task:
-    """A prompt, with an optional GenEval record and reference image."""
+    """A prompt, with an optional GenEval record, reference image, and `tag` to group its result under."""
 
     prompt: str
     record: Record | None = None
     reference: Path | None = None
+    tag: str | None = None

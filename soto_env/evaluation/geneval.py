@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
 from soto_env.errors import SotoError
 from soto_env.protocols import Verdict
 from soto_env.tasks import Clause, Record, Relation
 
 Box = tuple[float, float, float, float]
+Color = Literal["red", "orange", "yellow", "green", "blue", "purple", "pink", "brown", "black", "white"]
 
+COLORS: tuple[str, ...] = get_args(Color)
 MIN_CONFIDENCE = 0.3
 MIN_COUNTING_CONFIDENCE = 0.9
 MAX_PER_CLASS = 16
@@ -92,7 +94,7 @@ def _position_fault(
     return None
 
 
-_Word = Annotated[str, Field(strict=True, min_length=1)]
+_Word = Annotated[str, StringConstraints(strict=True, strip_whitespace=True, to_lower=True, min_length=1)]
 
 
 class _ExcludeJson(BaseModel, extra="forbid", defer_build=True):
@@ -103,7 +105,7 @@ class _ExcludeJson(BaseModel, extra="forbid", defer_build=True):
 
 
 class _IncludeJson(_ExcludeJson):
-    color: _Word | None = None
+    color: Color | None = None
     position: tuple[Relation, Annotated[int, Field(strict=True, ge=0)]] | None = None
 
 

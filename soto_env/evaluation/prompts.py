@@ -1,66 +1,55 @@
 """Tasks from a list, a file or a named set."""
 
-import json
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 from soto_env.errors import SotoError, suggest
+from soto_env.evaluation import benchmarks
+from soto_env.evaluation.prompt_files import READERS, gather
 from soto_env.tasks import Task
 
-NAMED_SETS = ("sprites-train", "sprites-test", "sprites-hard")
+SPRITES_SETS = ("sprites-train", "sprites-test", "sprites-hard")
 
 Prompts = str | Path | Sequence[str | Task]
 
 
 def load_tasks(prompts: Prompts) -> Sequence[Task]:
-    """Return the tasks of a named set, a .txt file of one prompt a line, a GenEval .jsonl file, or a list."""
+    """Return the tasks of a list, a named set, a prompt file, or a local copy of a benchmark."""
     if not isinstance(prompts, str | Path):
         return [task if isinstance(task, Task) else Task(task) for task in prompts]
-    if prompts in NAMED_SETS:
+    if prompts in SPRITES_SETS:
         from soto_env.worlds.sprites.prompt_sets import prompt_set
 
         return prompt_set(str(prompts))
-    path = Path(prompts)
-    if path.suffix.lower() not in (".txt", ".jsonl"):
+    path = benchmarks.fetch(str(prompts)) if prompts in benchmarks.SOURCES else Path(prompts).expanduser()
+    readers = READERS | {".json": benchmarks.read_coco, ".zip": benchmarks.read_coco}
+    read = benchmarks.read_dreambench if prompts and path.is_dir() else readers.get(path.suffix.lower())
+    if read is None:
         raise SotoError(
-            f"Prompts must be a list, a .txt or .jsonl file, or a named set, got {str(prompts)!r:.80}. "
-            f"The sets are {suggest(path.name, NAMED_SETS)}."
+            f"Prompts must be a .txt, .csv, .tsv or .jsonl file, or a named set, got {str(prompts)!r:.80}. "
+            f"Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *benchmarks.SOURCES])}."
         )
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise SotoError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    tasks = [_parse(line.strip(), path, number) for number, line in enumerate(lines, 1) if line.strip()]
-    if not tasks:
-        raise SotoError(f"{path} holds no prompts.")
-    return tasks
+    return gather(path, read(path))
 
 
 def tag_of(task: Task) -> str | None:
     """Return a task's GenEval tag or other category."""
-    return task.record.tag if task.record else None
+    return task.tag or (task.record.tag if task.record else None)
 
 
 def limit_tasks(tasks: Sequence[Task], limit: int | None) -> dict[int, Task]:
-    """Keep at most `limit` tasks, by position: the first of each tag, then the second, and so on."""
-    seen: dict[str | None, int] = defaultdict(int)
-    turns = []
-    for task in tasks:
-        turns.append(seen[tag_of(task)])
-        seen[tag_of(task)] += 1
-    return {index: tasks[index] for index in sorted(sorted(range(len(tasks)), key=turns.__getitem__)[:limit])}
+    """Keep at most `limit` tasks, by position. Tags take turns, and so do the reference images within a tag."""
+    order = _take_turns(range(len(tasks)), [(tag_of(task), task.reference) for task in tasks])
+    order = _take_turns(order, [tag_of(task) for task in tasks])
+    return {index: tasks[index] for index in sorted(order[:limit])}
 
 
-def _parse(line: str, path: Path, number: int) -> Task:
-    if path.suffix.lower() == ".txt":
-        return Task(line)
-    from soto_env.evaluation.geneval import record_from_json
-
-    try:
-        entry = json.loads(line)
-        if not isinstance(entry, dict) or not isinstance(entry.get("prompt"), str):
-            raise SotoError('Expected an object with a "prompt".')
-        return Task(entry["prompt"], record_from_json(entry) if "include" in entry else None)
-    except ValueError as error:
-        raise SotoError(f"{path}, line {number}: {error}") from error
+def _take_turns(indices: Iterable[int], groups: Sequence[Hashable]) -> list[int]:
+    """Reorder indices: the first of each group, then the second, and so on."""
+    seen: Counter[Hashable] = Counter()
+    turns = {}
+    for index in indices:
+        turns[index] = seen[groups[index]]
+        seen[groups[index]] += 1
+    return sorted(turns, key=turns.__getitem__)

@@ -69,8 +69,10 @@ class RunWriter:
             self._acquire()
             self._check(manifest)
             if not (folder / MANIFEST).exists():
-                _replace(folder / MANIFEST, [manifest.model_dump_json(indent=2).encode(), b"\n"])
+                write_whole(folder / MANIFEST, [manifest.model_dump_json(indent=2).encode(), b"\n"])
             self.run = Run.open(folder)
+            if (stored := self.run.manifest.judge) != judge:
+                raise SotoError(f"{folder} holds a run with another judge ({stored or 'none'}). {ELSEWHERE}")
             for name in (IMAGES, TREES):
                 (folder / name).mkdir(exist_ok=True)
             self._tidy()
@@ -94,7 +96,7 @@ class RunWriter:
         with self._writing():
             self._tidy()
             summary = {"format_version": FORMAT_VERSION, **asdict(self.run.summary()), "judge": self.run.manifest.judge}
-            _replace(self.run.folder / SUMMARY, [json.dumps(summary, indent=2).encode(), b"\n"])
+            write_whole(self.run.folder / SUMMARY, [json.dumps(summary, indent=2).encode(), b"\n"])
         return self.run
 
     def _tidy(self) -> None:
@@ -109,7 +111,7 @@ class RunWriter:
             if file.tell() > end:
                 file.truncate(end)
         if len(starts) < count or list(starts) != sorted(starts):
-            _replace(folder / RESULTS, _lines_at(folder / RESULTS, [starts[index] for index in sorted(starts)]))
+            write_whole(folder / RESULTS, _lines_at(folder / RESULTS, [starts[index] for index in sorted(starts)]))
 
     def _acquire(self) -> None:
         try:
@@ -172,7 +174,7 @@ def _lines_at(path: Path, starts: Sequence[int]) -> Iterator[bytes]:
             yield file.readline()
 
 
-def _replace(path: Path, chunks: Iterable[bytes]) -> None:
+def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
     """Write a file whole or not at all."""
     draft = path.with_name(f".{path.name}.part")
     try:

@@ -10,10 +10,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from soto_env.evaluation.geneval import MAX_PER_CLASS, POSITION_MARGIN
+from soto_env.evaluation.geneval import COLORS, MAX_PER_CLASS, POSITION_MARGIN
 from soto_env.tasks import Record
 
-COLORS = ("red", "orange", "yellow", "green", "blue", "purple", "pink", "brown", "black", "white")
 CANDIDATES = 2 * MAX_PER_CLASS  # The boxes of a class that are looked at; many are duplicates.
 SAME_OBJECT_IOU = 0.5
 NESTED_SHARE = 0.7  # A box lies inside another when this much of its area does.

@@ -21,6 +21,7 @@ from soto_env.tasks import Task
 from soto_env.worlds.memory import Footprint
 
 HASHED_EMBEDDING_SIZE = 64
+PHOTOGRAPHIC_FAMILIES = ("flexar", "janus", "upstream")
 
 VerifierSpec = str | Mapping[str, Any] | Sequence[Any] | AnyVerifier
 
@@ -41,6 +42,7 @@ class WorldConfig(Settings):
         options: Settings of that loader, which checks them itself.
         folder: What paths among the options are relative to, by default the folder of the YAML file.
         verifier: The default verifier.
+        judge: In a photographic family, the options of the COCO judge, or None for no judge.
         prompts: The default prompts: a named set, a file or a list.
         quality: A full-quality decode, which is the unit of budgets.
         micro_batch: The most images decoded or scored at once.
@@ -56,6 +58,7 @@ class WorldConfig(Settings):
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     folder: Path = Path()
     verifier: str | dict[str, Any] | list[Any] | None = None
+    judge: dict[str, Any] | None = {}  # noqa: RUF012
     prompts: str | tuple[str, ...] = ()
     quality: Quality = Quality()
     micro_batch: PositiveInt = 32
@@ -98,7 +101,11 @@ class World(ABC):
 
     def load_judge(self) -> Judge | None:
         """Build the judge, if the world has one."""
-        return None
+        if self.config.family not in PHOTOGRAPHIC_FAMILIES or self.config.judge is None:
+            return None
+        from soto_env.evaluation.coco_judge import CocoJudge, CocoJudgeOptions
+
+        return CocoJudge(CocoJudgeOptions.parse(self.config.judge), self.device)
 
     def measure(self, with_prior: bool) -> Footprint:
         """Return what the models will take on the device, loading no weights. By default no run is refused."""

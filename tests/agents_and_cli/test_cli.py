@@ -5,9 +5,6 @@ import pytest
 from PIL import Image
 
 from soto_agents.cli import main
-from soto_env import Task
-from soto_env.evaluation.prompts import limit_tasks, load_tasks
-from soto_env.tasks import Record
 
 
 @pytest.fixture
@@ -57,12 +54,12 @@ def test_eval_writes_a_line_and_an_image_a_task_and_overwrites_nothing(soto):
     for mean, column in (("score", "score"), ("accuracy", "correct"), ("spent", "spent")):
         assert summary[mean] == pytest.approx(sum(line[column] for line in lines) / 3)
     assert all(Path("run", line["image"]).is_file() for line in lines)
-    assert json.loads(Path("run/summary.json").read_text())["config"]["budget"] == 8
+    assert json.loads(Path("run/run.json").read_text())["config"]["budget"] == 8
     assert json.loads(soto("search", "two cats", "--budget", "8", "--json")[1])["tokens"] == lines[1]["tokens"]
 
     status, _, err = soto(*args, "--seed", "1")
     assert (status, Path("run/results.jsonl").read_text()) == (2, written)
-    assert "already holds results" in err
+    assert "seed was 0, and is now 1" in err
 
 
 @pytest.mark.parametrize(
@@ -71,6 +68,7 @@ def test_eval_writes_a_line_and_an_image_a_task_and_overwrites_nothing(soto):
         (["search", "a dragon"], "cannot draw 'dragon'"),
         (["search", ""], "not empty"),
         (["search", "a cat", "--agent", "bean"], "Nearest: 'beam'"),
+        (["search", "a cat", "--verifier", "clipp"], "Nearest: 'clip'"),
         (["search", "a cat", "--budget", "0"], "budget must be"),
         (["search", "a cat", "--seed", "-1"], "Bad seed -1"),
         (["search", "a cat", "--config", "paper-bean"], "Nearest: 'paper-beam'"),
@@ -89,16 +87,3 @@ def test_a_mistake_exits_2_with_one_line_and_writes_nothing(soto, args, message)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert not Path("runs").exists()
-
-
-def test_geneval_lines_keep_their_records(tmp_path):
-    path = tmp_path / "geneval.jsonl"
-    path.write_text('{"tag": "counting", "include": [{"class": "cat", "count": 2}], "prompt": "two cats"}\n')
-    (task,) = load_tasks(path)
-    assert (task.prompt, task.record.tag, task.record.include[0].count) == ("two cats", "counting", 2)
-
-
-def test_a_limit_is_even_across_tags():
-    tasks = [Task(f"{tag}{i}", Record(tag, ())) for tag, count in (("a", 4), ("b", 1), ("c", 3)) for i in range(count)]
-    assert [task.prompt for task in limit_tasks(tasks, 5)] == ["a0", "a1", "b0", "c0", "c1"]
-    assert limit_tasks(tasks, None) == limit_tasks(tasks, 99) == tasks

@@ -1,0 +1,79 @@
+"""Start a private Ray or join a cluster, without reaching for any other address."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import ray
+import torch
+from ray._private import node, ray_constants
+
+from soto_env.errors import SotoError
+
+CONNECT_SECONDS = 5
+OBJECT_STORE_BYTES = 2**29  # It only ever holds a batch for each worker.
+NO_TPUS = {"TPU": 0}  # Ray asks Google's metadata server about any TPU that it finds.
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Keep the Ray nodes that start within the block on loopback. Ray has no public option for the two patches.
+
+    - In cluster mode Ray listens on the machine's outward address, which it finds by connecting a socket to a
+      public DNS server. It reads the switch at import, so the variable is enough only for its child processes.
+    - Even without a dashboard and with usage reports off, it starts an API server that queries the cloud metadata
+      addresses of Azure, Google and AWS. Nothing here needs that server.
+    """
+    variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        patch.dict(os.environ, variables),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patch.object(node.Node, "start_api_server"),
+    ):
+        yield
+
+
+@contextmanager
+def connected(address: str | None, workers: int | None) -> Iterator[None]:
+    """Join the cluster at `address`, or start one for `workers`. A connection that the caller made is used as it is."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        with contained():
+            if address is None:
+                _start(workers or 1)
+            else:
+                _join(address)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _start(workers: int) -> None:
+    ray.init(
+        "local",  # Otherwise RAY_ADDRESS, or a cluster that runs on this machine, would be joined.
+        num_cpus=max(torch.get_num_threads(), workers),
+        num_gpus=torch.cuda.device_count(),
+        resources=dict(NO_TPUS),
+        object_store_memory=OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+    )
+
+
+def _join(address: str) -> None:
+    try:
+        if address != "auto":  # Ray itself would retry for minutes.
+            place = urlsplit(f"//{address}")
+            if "/" in address or not (place.hostname and place.port):
+                raise ValueError("expected HOST:PORT or 'auto'")
+            socket.create_connection((place.hostname, place.port), CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise SotoError(f"Cannot join the Ray cluster at {address!r}: {reason:.300}.") from error
