@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.protocols import Prior, Quality
+from soto_env.search.batching import MicroBatches
 from soto_env.search.candidates import Sampler, append
 from soto_env.search.config import EnvSettings, schedule_lengths
 from soto_env.search.decoding import Decoder, to_pixels
@@ -52,6 +54,7 @@ class Simulator:
         self.quality = self.settings.quality or self.world.config.quality
         self.micro_batch = self.settings.micro_batch or self.world.config.micro_batch
         self.ledger = Ledger()
+        self._batches = MicroBatches()
 
     def variant(self, **keywords: Any) -> "Simulator":
         """Return a simulator with other `settings`. It shares the models, ledger and images, but not the states."""
@@ -60,6 +63,7 @@ class Simulator:
         other = Simulator(self.world, **given | keywords)
         other.keywords["world"] = self.keywords["world"]
         other.ledger, other._decoder, other._scorer = self.ledger, self._decoder, self._scorer
+        other._batches = self._batches
         return other
 
     @cached_property
@@ -92,8 +96,8 @@ class Simulator:
                 raise SotoError(
                     f"A prompt has {len(task.prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}."
                 )
-        prepared = {task: self.world.prepare(task) for task in dict.fromkeys(given)}
         self.memory.check_models()
+        prepared = {task: self.world.prepare(task) for task in dict.fromkeys(given)}
         self._scorer.check(list(prepared.values()))
         return [prepared[task] for task in given]
 
@@ -175,19 +179,24 @@ class Simulator:
         """Like `score`, with each ensemble member's score and, if asked for, the pictures."""
         if not state.logprobs.isfinite().all():
             raise SotoError("The prior returned logits that are not numbers.")
-        scorer, costs, shown = self._scorer, self.costs, []
+        scorer, costs = self._scorer, self.costs
         with self.ledger.timing():
             state = replace(state, cache=None, proposal=None)
             members = state.logprobs.new_empty(len(state), len(scorer.members))
             by_length = state.lengths.argsort(stable=True)  # Short prefixes decode faster among themselves.
-            for rows in by_length.split(self.micro_batch) if len(state) else ():
-                part = state[rows]
+
+            def score(rows: slice) -> list[Tensor]:
+                part = state[by_length[rows]]
                 images = self._decode(part, quality) if pixels or scorer.needs_images else None
-                if pixels and images is not None:
-                    shown.append(to_pixels(images))
-                members[rows] = scorer(images, part.tasks, part.logprobs, part.lengths)
+                shown = [to_pixels(images)] if pixels and images is not None else []
+                members[by_length[rows]] = scorer(images, part.tasks, part.logprobs, part.lengths)
+                if images is not None:
+                    self._charge_decode(part, quality)
                 self.ledger.verifier_images += len(part) * scorer.needs_images
                 self.ledger.charge(part.accounts, costs.verify)
+                return shown
+
+            shown = [*chain.from_iterable(self._batches.map(score, len(state), self.micro_batch))]
             pictures = torch.cat(shown)[by_length.argsort()] if shown else None
             return Scores(scorer.total(members, state.tasks), members, pictures)
 
@@ -196,8 +205,9 @@ class Simulator:
         """Decode each prefix without scoring it, as uint8 [B, H, W, 3]."""
         with self.ledger.timing():
             state = replace(state, cache=None, proposal=None)
-            starts = range(0, len(state), self.micro_batch)
-            return torch.cat([to_pixels(self._decode(state[i : i + self.micro_batch], None)) for i in starts])
+            parts = self._batches.map(lambda r: to_pixels(self._decode(state[r], None)), len(state), self.micro_batch)
+            self._charge_decode(state, None)
+            return torch.cat(parts)
 
     @torch.no_grad()
     def draw(self, tasks: Sequence[Task], seeds: Iterable[int], prefixes: Sequence[Sequence[int]]) -> Tensor:
@@ -206,8 +216,11 @@ class Simulator:
         tokens = torch.tensor([[*prefix, *[0] * (size - len(prefix))] for prefix in prefixes], device=self.device)
         lengths = torch.tensor([len(prefix) for prefix in prefixes], device=self.device)
         keys = mix(torch.tensor([prompt_key(task.prompt) for task in tasks]), as_seeds(seeds)).to(self.device)
-        parts = zip(*(values.split(self.micro_batch) for values in (tokens, lengths, keys)), strict=True)
-        return torch.cat([self._decoder(part[0], part[1], part[2], self.quality) for part in parts])
+
+        def decode(rows: slice) -> Tensor:
+            return self._decoder(tokens[rows], lengths[rows], keys[rows], self.quality)
+
+        return torch.cat(self._batches.map(decode, len(tokens), self.micro_batch))
 
     def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Compare candidates within their `groups` [B] as the verifier asks, given `Scores.members`.
@@ -278,11 +291,12 @@ class Simulator:
         return merge([(rows, call(rows)) for rows, call in [c for c in cases if len(c[0])] or cases[:1]], self._prior)
 
     def _decode(self, state: State, quality: Quality | None) -> Tensor:
+        return self._decoder(state.tokens, state.lengths, state.root_keys, quality or self.quality)
+
+    def _charge_decode(self, state: State, quality: Quality | None) -> None:
         quality = quality or self.quality
-        images = self._decoder(state.tokens, state.lengths, state.root_keys, quality)
         self.ledger.decoder_passes += len(state) * quality.steps * (1 if quality.guidance == 1 else 2)
         self.ledger.charge(state.accounts, self.costs.decode(_host(state.lengths), quality))
-        return images
 
     @cached_property
     def _prior(self) -> Prior | None:

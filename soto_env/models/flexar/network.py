@@ -11,6 +11,22 @@ from torch import Tensor, nn
 
 from soto_env.models.flexar.config import Activation, FlexARConfig, Norm
 
+TILE = 16
+
+
+class Linear(nn.Linear):
+    """On a CPU, a few rows meet a wide layer a tile of outputs at a time, which is faster than one product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs, inputs = self.weight.shape
+        suits = inputs >= 512 and outputs % TILE == 0 and 1 < x.numel() // inputs <= TILE
+        if not (suits and x.is_cpu and x.dtype == torch.float32) or torch.is_grad_enabled():
+            return super().forward(x)
+        tiles = self.weight.view(-1, TILE, inputs)
+        y = torch.bmm(x.reshape(-1, inputs).expand(len(tiles), -1, -1), tiles.mT)
+        y = y.transpose(0, 1).reshape(*x.shape[:-1], outputs)
+        return y if self.bias is None else y.add_(self.bias)
+
 
 class Context(Protocol):
     """What the blocks attend to: the whole sequence in training, a cache in decoding.
@@ -52,9 +68,9 @@ class MLP(nn.Module):
         super().__init__()
         inputs, hidden, outputs = widths
         self.gated = gated
-        self.fc1 = nn.Linear(inputs, 2 * hidden if gated else hidden, bias=bias)
+        self.fc1 = Linear(inputs, 2 * hidden if gated else hidden, bias=bias)
         self.act = {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh")}[activation]
-        self.fc2 = nn.Linear(hidden, outputs, bias=bias)
+        self.fc2 = Linear(hidden, outputs, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.gated:
@@ -67,10 +83,10 @@ class SelfAttention(nn.Module):
     def __init__(self, config: FlexARConfig) -> None:
         super().__init__()
         self.heads, self.scale = config.heads, config.qk_scale
-        self.qkv = nn.Linear(config.width, 3 * config.width, bias=config.qkv_bias)
+        self.qkv = Linear(config.width, 3 * config.width, bias=config.qkv_bias)
         self.q_norm = _norm(config.qk_norm, config.head_size)
         self.k_norm = _norm(config.qk_norm, config.head_size)
-        self.proj = nn.Linear(config.width, config.width, bias=config.bias)
+        self.proj = Linear(config.width, config.width, bias=config.bias)
 
     def forward(self, x: Tensor, context: Context, layer: int) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(-3)
@@ -81,11 +97,11 @@ class CrossAttention(nn.Module):
     def __init__(self, config: FlexARConfig) -> None:
         super().__init__()
         self.heads = config.heads
-        self.q = nn.Linear(config.width, config.width, bias=config.cross_qkv_bias)
-        self.kv = nn.Linear(config.width, 2 * config.width, bias=config.cross_qkv_bias)
+        self.q = Linear(config.width, config.width, bias=config.cross_qkv_bias)
+        self.kv = Linear(config.width, 2 * config.width, bias=config.cross_qkv_bias)
         self.q_norm = _norm(config.cross_qk_norm, config.head_size)
         self.k_norm = _norm(config.cross_qk_norm, config.head_size)
-        self.proj = nn.Linear(config.width, config.width, bias=config.bias)
+        self.proj = Linear(config.width, config.width, bias=config.bias)
 
     def keys_values(self, text: Tensor) -> tuple[Tensor, Tensor]:
         k, v = self.kv(text).unflatten(-1, (2, self.heads, -1)).unbind(-3)
@@ -145,7 +161,7 @@ class FlexAR(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.final_norm = _norm(config.norm if config.final_norm else None, width)
         self.head_norm = _norm(Norm("layer", 1e-5, bias=True) if config.head_norm else None, width)
-        self.head = nn.Linear(width, config.vocab_size, bias=config.head_bias)
+        self.head = Linear(width, config.vocab_size, bias=config.head_bias)
         self._initialise()
 
     def _initialise(self) -> None:

@@ -9,10 +9,16 @@ from torch import Tensor, nn
 from soto_env.models.flextok.config import FlexTokConfig, TrunkConfig
 
 MLP_MULTIPLE = 64  # Hidden widths are padded with zeros to this, which changes no result and suits matrix kernels.
+NORM_EPS = 1e-5
 
 
 def norm(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:])
+    """LayerNorm without weights. On a CPU, torch's own spends most of its time setting up each short row."""
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return F.layer_norm(x, x.shape[-1:], eps=NORM_EPS)
+    x = x - x.mean(-1, keepdim=True)
+    variance = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+    return x.mul_(variance.add_(NORM_EPS).rsqrt_())
 
 
 def patchify(latents: Tensor, config: FlexTokConfig) -> Tensor:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.models.flextok import fsq, guidance
-from soto_env.models.flextok.decoder import Decoder, Modulation, Timing, pass_flops
+from soto_env.models.flextok.decoder import Condition, Decoder, Modulation, Timing, pass_flops
 from soto_env.models.flextok.encoder import Encoder
 from soto_env.models.flextok.layers import patchify, unpatchify
 from soto_env.protocols import Quality
+
+CPU_PASS_VALUES = 2**20  # Rows times width. Activations of a larger pass leave the cache, and come as fresh pages.
 
 
 class Codec(Protocol):
@@ -71,9 +73,9 @@ class FlexTok:
             v = velocity(x, modulation)
             if quality.guidance != 1:
                 if step == 0 and len(start) < len(x):  # Rows that share their noise share this pass.
-                    v_null = self.decoder(start, null, modulation)[noise_index]
+                    v_null = self._pass(start, null, modulation)[noise_index]
                 else:
-                    v_null = self.decoder(x, null, modulation)
+                    v_null = self._pass(x, null, modulation)
                 if quality.apg:
                     v, running = guidance.apg(v, v_null, quality.guidance, running)
                 else:
@@ -95,7 +97,7 @@ class FlexTok:
         def velocity(x: Tensor, modulation: Modulation) -> Tensor:
             result = torch.empty_like(x)
             for rows, condition in zip(indices, conditions, strict=True):
-                result[rows] = self.decoder(x[rows], condition, modulation)
+                result[rows] = self._pass(x[rows], condition, modulation)
             return result
 
         return velocity
@@ -107,6 +109,14 @@ class FlexTok:
     def token_features(self, tokens: Tensor) -> Tensor:
         """Return the tokens' FSQ codes."""
         return fsq.to_codes(tokens, self.config.levels)
+
+    def _pass(self, x: Tensor, condition: Condition, modulation: Modulation) -> Tensor:
+        """Run the decoder at one time; on a CPU, a few images at once."""
+        size = max(CPU_PASS_VALUES // ((x.shape[1] + condition.rows.shape[1]) * self.config.decoder.dim), 1)
+        if not x.is_cpu or len(x) <= size:
+            return self.decoder(x, condition, modulation)
+        parts = zip(x.split(size), condition.rows.expand(len(x), -1, -1).split(size), strict=True)
+        return torch.cat([self.decoder(part, Condition(rows, condition.copies), modulation) for part, rows in parts])
 
     def _tabulate(self, steps: int) -> list[Modulation]:
         table = self.timing(torch.arange(steps, 0, -1, device=self.timing.head.weight.device) / steps)

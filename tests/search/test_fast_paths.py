@@ -1,0 +1,100 @@
+"""What is done for speed changes no result."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from toy_world import PROMPTS, toy_world
+
+from soto_agents import Beam
+from soto_env import Simulator, SotoError
+from soto_env.models.flexar.network import Linear
+from soto_env.models.flextok import layers, load_flextok, tokenizer, vae
+from soto_env.protocols import Quality
+
+GOLDEN = Path(__file__).parent.parent / "golden"
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@given(st.integers(1, 70), st.sampled_from([0.0, 1e-3, 1.0, 1e3]), st.sampled_from([0.0, 5.0]))
+def test_the_norm_is_layer_norm_and_leaves_its_input_alone(width, scale, offset):
+    x = (random(3, 2, width) + offset) * scale
+    with torch.no_grad():
+        assert_close(layers.norm(x[:, 0]), F.layer_norm(x[:, 0], (width,)), atol=1e-4, rtol=1e-4)
+    assert torch.equal(x, (random(3, 2, width) + offset) * scale)
+
+
+@given(st.integers(0, 10), st.sampled_from([16, 40, 48]), st.booleans())
+def test_tiled_products_are_those_of_a_linear_layer(rows, outputs, bias):
+    layer, x = Linear(512, outputs, bias), random(rows, 1, 512).expand(-1, 2, -1)
+    with torch.no_grad():
+        assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+
+
+@given(st.integers(1, 5), st.integers(1, 5))
+def test_upsampling_is_repeating_pixels_and_convolving(height, width):
+    conv, x = torch.nn.Conv2d(3, 4, 3, padding=1), random(2, 3, height, width)
+    assert_close(vae._upsample(x, conv), conv(F.interpolate(x, scale_factor=2)))
+
+
+@pytest.mark.parametrize("name", ["flextok-tiny", "gridtok-tiny"])
+def test_the_size_of_a_decoder_pass_changes_no_latent(name, monkeypatch):
+    model = load_flextok(GOLDEN / name, codec=object())
+    tokens = torch.arange(5 * model.max_length).view(5, -1)
+    noise = random(2, *model.noise_shape)
+    arguments = tokens, torch.tensor([3, 3, 9, 3, 9]), noise, torch.tensor([0, 1, 1, 0, 0]), Quality(2)
+    whole = model.sample(*arguments)
+    for values in (1, 1400):
+        monkeypatch.setattr(tokenizer, "CPU_PASS_VALUES", values)
+        assert_close(model.sample(*arguments), whole, atol=1e-4, rtol=1e-4)
+
+
+def cramp(monkeypatch, world, part, most):
+    """Make a model run out of memory on more than `most` rows, and return the sizes that it refuses."""
+    model, method = (world.detokenizer, "decode") if part == "decoder" else (world.verifier(), "score")
+    run, refused = getattr(model, method), []
+
+    def cramped(batch, *arguments):
+        if len(batch) > most:
+            refused.append(len(batch))
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(batch, *arguments)
+
+    monkeypatch.setattr(model, method, cramped)
+    return refused
+
+
+def work(simulator):
+    state = simulator.advance(simulator.start([PROMPTS[0]] * 11, range(11)), [0] * 11)
+    drawn = simulator.draw(state.tasks, range(20, 31), [[1, 2]] * 11)
+    pictures = simulator.pixels(state), simulator.evaluate(state, pixels=True).pixels
+    answers = Beam().search(simulator, PROMPTS[:2], budget=32)
+    exact = [(answer.tokens, answer.spent) for answer in answers], replace(simulator.ledger, seconds=0)
+    return exact, (drawn, [answer.score for answer in answers]), pictures
+
+
+@pytest.mark.parametrize("part", ["decoder", "verifier"])
+def test_running_out_of_memory_changes_neither_results_nor_costs(part, monkeypatch):
+    world = toy_world()
+    exact, close, pictures = work(Simulator(world))
+    refused = cramp(monkeypatch, world, part, most=3)
+    halved = work(Simulator(world))
+    assert refused == [11, 5]  # The size that fits is remembered, also by the agent's own simulator.
+    assert halved[0] == exact
+    assert_close(halved[1], close)
+    assert_close(halved[2], pictures, atol=1, rtol=0)
+
+
+def test_no_memory_for_one_image_is_a_short_error(monkeypatch):
+    world = toy_world()
+    cramp(monkeypatch, world, "decoder", most=0)
+    with pytest.raises(SotoError, match="out of memory on a single image"):
+        Beam().search(Simulator(world), PROMPTS[:1], budget=8)
