@@ -55,15 +55,18 @@ def connected(address: str | None, workers: int | None) -> Iterator[None]:
 
 
 def _start(workers: int) -> None:
-    ray.init(
-        "local",  # Otherwise RAY_ADDRESS, or a cluster that runs on this machine, would be joined.
-        num_cpus=max(torch.get_num_threads(), workers),
-        num_gpus=torch.cuda.device_count(),
-        resources=dict(NO_TPUS),
-        object_store_memory=OBJECT_STORE_BYTES,
-        include_dashboard=False,
-        logging_level=logging.ERROR,
-    )
+    try:
+        ray.init(
+            "local",  # Otherwise RAY_ADDRESS, or a cluster that runs on this machine, would be joined.
+            num_cpus=max(torch.get_num_threads(), workers),
+            num_gpus=torch.cuda.device_count(),
+            resources=dict(NO_TPUS),
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+    except Exception as error:  # Ray raises a bare Exception when a busy machine starts its processes too slowly.
+        raise SotoError(f"Ray did not start: {error!s:.300}") from error
 
 
 def _join(address: str) -> None:
