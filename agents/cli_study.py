@@ -33,7 +33,7 @@ class RunStudy:
     out: Annotated[Path | None, flag("DIR")] = None
     """The folder to write to, or to resume. Default: runs/studies/NAME."""
     dry_run: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
-    """Check the settings and list the runs, loading no model."""
+    """Check the settings and list the runs, without running them."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 

@@ -33,7 +33,7 @@ class Study:
     device: str | None = None
 
     def plan(self) -> list[tuple[Cell, int]]:
-        """Check every run's settings, loading no model and writing nothing. Return the runs and their task counts."""
+        """Check every run's settings, writing nothing. Return the runs and their task counts."""
         if references := self.config.reference_config(self._overrides):
             # The reference images may not exist yet, and their prompts stand in for them.
             cells = self.config.cells(self._overrides | references.model_dump(include={"prompts", "limit"}))
