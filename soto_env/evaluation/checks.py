@@ -63,8 +63,10 @@ class Checker:
         shapes = draw_shapes(self.world.device)
         samples = sample_pictures(self.simulator) if self._has_prior else None
         # Shapes owe nothing to the prior, so they show which model is at fault. A narrow world has never seen them.
-        sets = [shapes] if samples is None or can_draw(self.simulator, shapes.tasks) else []
+        sets = [shapes] if can_draw(self.simulator, shapes.tasks) else []
         sets += [samples] if samples else []
+        if not sets:
+            raise SotoError(f"The world {self.world.config.name!r} is checked on its own samples, so it needs a prior.")
         yield self._round_trip(sets[0])
         yield self._published()
         with TemporaryDirectory() as folder:

@@ -125,7 +125,7 @@ def load_blip(path: Path, head: Head, device: torch.device, dtype: torch.dtype) 
         tokenizer = BertTokenizer(vocab=str(vocabulary))
     with reading(config), empty_weights():
         network = BlipNetwork(head, hub.read_json(config) if config.is_file() else {})
-    state = {_rename(name): tensor for name, tensor in hub.read_tensors(path).items() if not name.startswith(UNUSED)}
+    state = {rename(name): tensor for name, tensor in hub.read_tensors(path).items() if not name.startswith(UNUSED)}
     assign_weights(network, state, path, device, dtype)
     # Scores in half precision would tie, so the head keeps the file's full precision.
     weights = {name: state[f"head.{name}"] for name in network.head.state_dict()}
@@ -133,7 +133,8 @@ def load_blip(path: Path, head: Head, device: torch.device, dtype: torch.dtype) 
     return network, tokenizer
 
 
-def _rename(name: str) -> str:
+def rename(name: str) -> str:
+    """Return `BlipNetwork`'s name for a tensor of a released file."""
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     return name

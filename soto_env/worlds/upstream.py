@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class UpstreamWorld(FlexARFiles):
         _require(TOKENIZER_PACKAGES)
         folder = self.tokenizer_folder(WEIGHTS_FILE)
         with _building(folder):
+            if self.options.prior and self.outline.grid:
+                import_module("flextok_ar")  # It adds a grid's operations to those that flextok agrees to build.
             return UpstreamTokenizer(folder, self.device)
 
     def build_prior(self) -> UpstreamPrior:

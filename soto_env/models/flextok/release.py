@@ -78,11 +78,16 @@ def load_flextok(
     return FlexTok(decoder, timing, codec or _load_vae(root, path, found.config, device), load_encoder)
 
 
-def save_flextok(model: FlexTok, folder: str | Path, *, dtype: torch.dtype = torch.float32) -> None:
-    """Write all of a tokenizer but its codec, which `load_flextok` must then be given."""
-    folder = Path(folder)
+def save_flextok(
+    model: FlexTok, folder: str | Path, *, dtype: torch.dtype = torch.float32, tree: dict | None = None
+) -> None:
+    """Write all of a tokenizer but its codec, which `load_flextok` must then be given.
+
+    `tree` is the contents of a `config.json` that describes the same model, to write under its names.
+    """
+    folder, tree = Path(folder), tree or config_tree(model.config)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG_FILE).write_text(json.dumps(config_tree(model.config), indent=2) + "\n", encoding="utf-8")
+    (folder / CONFIG_FILE).write_text(json.dumps(tree, indent=2) + "\n", encoding="utf-8")
     parts = nn.ModuleDict({"encoder": model.encoder, "decoder": model.decoder, "timing": model.timing})
     save_weights(parts, folder / WEIGHTS_FILE, _layout(describe(_root(folder))), dtype=dtype, view=_view(model.config))
 
