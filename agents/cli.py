@@ -6,6 +6,7 @@ from typing import Any
 
 import tyro
 
+from soto_agents.cli_check import Check
 from soto_agents.cli_eval import Eval
 from soto_agents.cli_explore import Explore
 from soto_agents.cli_report import Report
@@ -21,6 +22,7 @@ COMMANDS: dict[str, Any] = {
     "study": RunStudy,
     "report": Report,
     "explore": Explore,
+    "check": Check,
 }
 
 
