@@ -75,6 +75,7 @@ class PolicyInfo(Settings):
         kind: What the network does, and so which agent runs it: a key of `soto_agents.registry.KINDS`.
         network: The settings that rebuild the network.
         env: The env keywords that it was trained with.
+        search: For a policy of `SoTo/Search-v0`, that env's own keywords.
         training: How it was trained and what that cost, for the reader.
     """
 
@@ -83,6 +84,7 @@ class PolicyInfo(Settings):
     world: WorldStamp
     network: dict[str, Any]
     env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    search: dict[str, Any] = {}  # noqa: RUF012
     training: dict[str, Any] = {}  # noqa: RUF012
 
 

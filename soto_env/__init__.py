@@ -9,18 +9,30 @@ from soto_env.errors import SotoError
 from soto_env.tasks import Task
 
 if TYPE_CHECKING:
+    from soto_env.envs.sb3 import make_sb3_env
     from soto_env.search import Simulator
     from soto_env.worlds import World, WorldConfig, load_world
 
-__all__ = ["Simulator", "SotoError", "Task", "World", "WorldConfig", "load_world"]
+__all__ = ["Simulator", "SotoError", "Task", "World", "WorldConfig", "load_world", "make_sb3_env"]
 
 # These need torch, so they are imported when first used.
-_HOMES = {"Simulator": "search", "World": "worlds", "WorldConfig": "worlds", "load_world": "worlds"}
+_HOMES = {
+    "Simulator": "search",
+    "World": "worlds",
+    "WorldConfig": "worlds",
+    "load_world": "worlds",
+    "make_sb3_env": "envs.sb3",
+}
 
 gymnasium.register(
     "SoTo/Tokens-v0",
     entry_point="soto_env.envs.single:TokensEnv",
     vector_entry_point="soto_env.envs.vector:TokensVectorEnv",
+)
+gymnasium.register(
+    "SoTo/Search-v0",
+    entry_point="soto_env.envs.single:SearchEnv",
+    vector_entry_point="soto_env.envs.vector:SearchVectorEnv",
 )
 
 

@@ -1,5 +1,7 @@
 """What a policy sees of a state."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -7,16 +9,19 @@ from torch import Tensor
 
 from soto_env.search import Simulator, State
 from soto_env.search.decoding import to_pixels
+from soto_env.search.frontier import Frontier, Tree
 from soto_env.tasks import Task
 
 Observation = dict[str, np.ndarray]
+
+_NODE_FLOATS = ("node_logprobs", "node_scores", "node_previews", "parent_scores")
+_NODE_FLAGS = ("node_finished", "node_scored", "node_previewed", "parent_scored")
 
 
 def observation_space(simulator: Simulator, task: Task) -> spaces.Dict:
     """Return one row's space. `task` serves to probe the sizes of embeddings and images."""
     settings, detokenizer = simulator.settings, simulator.world.detokenizer
     count, length, top_token = settings.num_candidates, detokenizer.max_length, detokenizer.vocab_size - 1
-    features = simulator.token_features(torch.zeros(1, dtype=torch.long, device=simulator.device)).shape[1]
     parts: dict[str, spaces.Space] = {
         "tokens": spaces.Box(0, top_token, (length,), np.int64),
         "length": spaces.Box(0, length, (1,), np.int64),
@@ -24,7 +29,7 @@ def observation_space(simulator: Simulator, task: Task) -> spaces.Dict:
         "prompt_embedding": _floats(simulator.embed_prompts([task.prompt]).shape[1]),
         "candidates": spaces.Box(0, top_token, (count,), np.int64),
         "candidate_logprobs": _floats(count),
-        "candidate_features": _floats(count, features),
+        "candidate_features": _floats(count, _feature_size(simulator)),
         "action_mask": spaces.MultiBinary(settings.num_actions),
     }
     if "candidate_scores" in settings.observe:
@@ -50,11 +55,55 @@ def observe_prefixes(simulator: Simulator, state: State) -> Observation:
     return {name: values.cpu().numpy() for name, values in parts.items()}
 
 
-def observe_prompts(simulator: Simulator, state: State) -> np.ndarray:
-    """Embed each row's prompt, and each distinct prompt once."""
+def observe_prompts(simulator: Simulator, tasks: Sequence[Task]) -> np.ndarray:
+    """Embed each task's prompt, and each distinct prompt once."""
     places: dict[str, int] = {}
-    rows = [places.setdefault(task.prompt, len(places)) for task in state.tasks]
+    rows = [places.setdefault(task.prompt, len(places)) for task in tasks]
     return simulator.embed_prompts(list(places)).cpu().numpy()[rows]
+
+
+def frontier_space(frontier: Frontier, task: Task) -> spaces.Dict:
+    """Return one row's space in `SoTo/Search-v0`."""
+    simulator, size = frontier.simulator, frontier.size
+    length, top_token = simulator.world.detokenizer.max_length, simulator.world.detokenizer.vocab_size - 1
+    parts: dict[str, spaces.Space] = {
+        "node_tokens": spaces.Box(0, top_token, (size, length), np.int64),
+        "node_lengths": spaces.Box(0, length, (size,), np.int64),
+        "node_children": spaces.Box(0, simulator.settings.num_candidates, (size,), np.int64),
+        "node_ages": spaces.Box(0, frontier.max_steps + 1, (size,), np.int64),
+        "node_features": _floats(size, _feature_size(simulator)),
+        "score": _floats(1),
+        "answered": spaces.MultiBinary(1),
+        "budget_left": _floats(1),
+        "steps_left": spaces.Box(0, frontier.max_steps, (1,), np.int64),
+        "prompt_embedding": _floats(simulator.embed_prompts([task.prompt]).shape[1]),
+        "action_mask": spaces.MultiBinary(frontier.num_actions),
+    }
+    parts |= {name: _floats(size) for name in _NODE_FLOATS}
+    parts |= {name: spaces.MultiBinary(size) for name in ("node_mask", *_NODE_FLAGS)}
+    return spaces.Dict(parts)
+
+
+def observe_trees(frontier: Frontier, trees: Sequence[Tree]) -> Observation:
+    """Describe each tree's frontier, with zeros in empty slots."""
+    simulator, nodes = frontier.simulator, np.stack([tree.nodes for tree in trees])
+    used = nodes["ids"] > 0
+    features = simulator.token_features(torch.tensor(nodes["chosen"].copy(), device=simulator.device)).cpu().numpy()
+    copied = ("node_tokens", "node_lengths", "node_children", *_NODE_FLOATS, *_NODE_FLAGS)
+    return {name: nodes[name.removeprefix("node_")].copy() for name in copied} | {
+        "node_mask": used,
+        "node_ages": (nodes["ids"].max(1, keepdims=True) - nodes["ids"]) * used,
+        "node_features": features * (nodes["lengths"] > 0)[..., None],
+        "score": np.array([[tree.score] for tree in trees], np.float32),
+        "answered": np.array([[tree.answer is not None] for tree in trees]),
+        "budget_left": np.array([[frontier.settings.budget - frontier.spent(tree)] for tree in trees], np.float32),
+        "steps_left": np.array([[frontier.max_steps - tree.steps] for tree in trees]),
+        "action_mask": frontier.legal(trees),
+    }
+
+
+def _feature_size(simulator: Simulator) -> int:
+    return simulator.token_features(torch.zeros(1, dtype=torch.long, device=simulator.device)).shape[1]
 
 
 def _candidate_scores(simulator: Simulator, state: State) -> Tensor:

@@ -1,19 +1,57 @@
-"""`SoTo/Tokens-v0` as a plain Gymnasium env: a view of a batch of one row."""
+"""The two envs as plain Gymnasium envs: views of a batch of one row."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from soto_env.envs.batched import RENDER_METADATA, BatchedEnv, Info, row_info
 from soto_env.envs.observations import Observation
 from soto_env.envs.planning import Planning
-from soto_env.envs.vector import RENDER_METADATA, Info, TokensVectorEnv
+from soto_env.envs.vector import SearchVectorEnv, TokensVectorEnv
 from soto_env.errors import SotoError
-from soto_env.search import State
+from soto_env.search import Answer, State
 
 
-class TokensEnv(Planning, gymnasium.Env):
+class _OneRow(Planning, gymnasium.Env):
+    metadata = RENDER_METADATA
+    _batched: ClassVar[type[BatchedEnv]]
+
+    def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
+        keywords.pop("autoreset_mode", None)  # It belongs to whichever vector env holds this one.
+        keywords.setdefault("cache_mb", 16)  # `SyncVectorEnv` makes a cache a row.
+        self._batch = self._batched(1, autoreset_mode=AutoresetMode.DISABLED, render_mode=render_mode, **keywords)
+        self.metadata = dict(RENDER_METADATA)
+        self.render_mode = render_mode
+        self.simulator, self.tasks = self._batch.simulator, self._batch.tasks
+        self.observation_space = self._batch.single_observation_space
+        self.action_space = self._batch.single_action_space
+
+    def action_masks(self) -> np.ndarray:
+        """Return which actions are legal."""
+        return self._batch.action_masks()[0]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
+        """Start an episode. The seed picks the prompt, unless `options["prompt_id"]` does."""
+        observation, info = self._batch.reset(seed=seed, options={"prompt_id": (options or {}).get("prompt_id")})
+        super().reset(seed=None if seed is None else int(seed))
+        return _first(observation), row_info(info, 0)
+
+    def step(self, action: Any) -> tuple[Observation, float, bool, bool, Info]:
+        """Play one action."""
+        if np.ndim(action) != 0:
+            raise SotoError(f"Expected one action, got shape {list(np.shape(action))}.")
+        observation, rewards, terminated, _, info = self._batch.step(np.asarray(action)[None])
+        return _first(observation), float(rewards[0]), bool(terminated[0]), False, row_info(info, 0)
+
+    def render(self) -> Any:
+        """Return the picture so far: uint8 [H, W, 3]."""
+        frames = self._batch.render()
+        return frames[0] if frames else None
+
+
+class TokensEnv(_OneRow):
     """Draw a prompt by choosing its image's tokens, coarse to fine.
 
     ## Actions
@@ -38,47 +76,49 @@ class TokensEnv(Planning, gymnasium.Env):
     v0: the first.
     """
 
-    metadata = RENDER_METADATA
-
-    def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
-        keywords.pop("autoreset_mode", None)  # It belongs to whichever vector env holds this one.
-        keywords.setdefault("cache_mb", 16)  # `SyncVectorEnv` makes a cache a row.
-        self._batch = TokensVectorEnv(1, autoreset_mode=AutoresetMode.DISABLED, render_mode=render_mode, **keywords)
-        self.metadata = dict(RENDER_METADATA)
-        self.render_mode = render_mode
-        self.simulator, self.tasks = self._batch.simulator, self._batch.tasks
-        self.observation_space = self._batch.single_observation_space
-        self.action_space = self._batch.single_action_space
+    _batched = TokensVectorEnv
+    _batch: TokensVectorEnv
 
     @property
     def state(self) -> State:
         """The current prefix, to plan from."""
         return self._batch.state
 
-    def action_masks(self) -> np.ndarray:
-        """Return which actions are legal."""
-        return self._batch.action_masks()[0]
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
-        """Start an episode. The seed picks the prompt, unless `options["prompt_id"]` does."""
-        observation, info = self._batch.reset(seed=seed, options={"prompt_id": (options or {}).get("prompt_id")})
-        super().reset(seed=None if seed is None else int(seed))
-        return _first(observation, info)
+class SearchEnv(_OneRow):
+    """Steer a search for a prompt's image within a budget, over a frontier of F nodes.
 
-    def step(self, action: Any) -> tuple[Observation, float, bool, bool, Info]:
-        """Append the chosen tokens and pay the change in score."""
-        if np.ndim(action) != 0:
-            raise SotoError(f"Expected one action, got shape {list(np.shape(action))}.")
-        observations, rewards, terminated, _, infos = self._batch.step(np.asarray(action)[None])
-        observation, info = _first(observations, infos)
-        return observation, float(rewards[0]), bool(terminated[0]), False, info
+    ## Actions
+    `Discrete(3F + 2)`: expand a node by its next child, preview it cheaply, or score it fully; restart from an empty
+    prefix under a new seed; or stop. What does not apply, or would overspend, is masked. A masked action plays the
+    first legal one and sets `info["masked_action"]`.
 
-    def render(self) -> Any:
-        """Return the prefix as a picture: uint8 [H, W, 3]."""
-        frames = self._batch.render()
-        return frames[0] if frames else None
+    ## Observations
+    A flat `Dict`: for each slot, the `node_*` and `parent_*` keys; and `score`, `budget_left`, `steps_left`,
+    `prompt_embedding` and `action_mask`.
+
+    ## Rewards
+    They add up to the answer's score, less `price` for each unit of budget spent. The answer is the best finished
+    prefix that was scored fully.
+
+    ## Episode end
+    An episode terminates when it stops, can do nothing else, or reaches `max_steps`. If it has no answer by then, its
+    best node is sampled to the end and scored, within the budget. It is never truncated.
+
+    ## Arguments
+    Those of `TokensEnv`, and the fields of `soto_env.search.frontier.FrontierSettings`.
+
+    ## Versions
+    v0: the first.
+    """
+
+    _batched = SearchVectorEnv
+    _batch: SearchVectorEnv
+
+    def answer(self) -> Answer | None:
+        """Return the best finished prefix so far, if there is one."""
+        return self._batch.answers()[0]
 
 
-def _first(observations: Observation, infos: Info) -> tuple[Observation, Info]:
-    info = {name: values[0].item() for name, values in infos.items() if not name.startswith("_")}
-    return {name: values[0] for name, values in observations.items()}, info
+def _first(observations: Observation) -> Observation:
+    return {name: values[0] for name, values in observations.items()}

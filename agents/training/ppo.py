@@ -1,0 +1,226 @@
+"""`soto train` with PPO, in either env. The work is sb3-contrib's `MaskablePPO`, on our own networks."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from sb3_contrib import MaskablePPO
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.logger import configure
+
+from soto_agents.base import MAX_BUDGET
+from soto_agents.policies.agents import SearchPolicyAgent, TokenPolicyAgent
+from soto_agents.policies.grounding import ground
+from soto_agents.policies.network import PolicyNetwork
+from soto_agents.policies.sb3 import NetworkPolicy
+from soto_agents.policies.search import SearchPolicy, SearchShape
+from soto_agents.policies.tokens import TokenPolicy, TokenShape
+from soto_agents.policy_files import PolicyInfo, WorldStamp, save_policy
+from soto_agents.training import Progress, TrainConfig
+from soto_agents.training.checkpoints import CHECKPOINT, load_checkpoint, save_checkpoint
+from soto_env.envs.sb3 import make_sb3_env
+from soto_env.errors import SotoError
+from soto_env.evaluation.prompts import load_tasks
+from soto_env.evaluation.runner import Evaluator, split_batches
+from soto_env.evaluation.summary import summarize
+from soto_env.search import Simulator
+from soto_env.search.config import EnvSettings
+from soto_env.search.frontier import FrontierSettings
+from soto_env.search.randomness import as_seeds, derive_seeds
+from soto_env.settings import Settings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Hyperparameters(Settings):
+    """`MaskablePPO`'s settings, under its names. The learning rate falls linearly to a tenth."""
+
+    n_steps: PositiveInt = 16
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    n_epochs: PositiveInt = 4
+    learning_rate: PositiveFloat = 2e-3
+    gamma: Share = 1.0
+    gae_lambda: Share = 0.9
+    clip_range: PositiveFloat = 0.2
+    ent_coef: NonNegativeFloat = 0.0
+    vf_coef: NonNegativeFloat = 0.5
+    max_grad_norm: PositiveFloat = 1.0
+
+
+class PPOConfig(TrainConfig):
+    """Trains a policy of `SoTo/Tokens-v0` or `SoTo/Search-v0`.
+
+    Attributes:
+        rollout_env: Env keywords for the training episodes only, such as a cheaper `quality`.
+        network: The fields of `TokenShape` or `SearchShape`.
+        grounding: For a token policy, the plain samples from which it first counts which tokens go with which prompts.
+        steps: How long to train, in env steps, rounded up to whole updates. Raise it to train on.
+        checkpoint_every: The steps from one checkpoint, with its evaluation, to the next.
+        held_out: How many prompts, from the end of the list, are kept out of training for those evaluations.
+    """
+
+    env_id: Literal["SoTo/Tokens-v0", "SoTo/Search-v0"] = "SoTo/Tokens-v0"
+    rollout_env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    network: dict[str, Any] = {}  # noqa: RUF012
+    grounding: NonNegativeInt = 4096
+    num_envs: Annotated[int, Field(ge=2)] = 64
+    steps: PositiveInt = 100_000
+    checkpoint_every: PositiveInt = 16_384
+    held_out: PositiveInt = 200
+    ppo: Hyperparameters = Hyperparameters()
+
+    def run(self, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
+        training = _Training(self, folder, progress or (lambda *_: None))
+        with self.claim(folder, may_change=("steps",)):
+            return training.run()
+
+
+class _Training:
+    """One run. Each round, from one checkpoint to the next, has its own seed, so resuming changes no result."""
+
+    def __init__(self, config: PPOConfig, folder: Path, progress: Progress) -> None:
+        """Check the settings and the prompts."""
+        self.config, self.folder, self.progress = config, folder, progress
+        if config.num_envs * config.ppo.n_steps % config.ppo.batch_size == 1:
+            raise SotoError("This 'batch_size' leaves a batch of one step, whose advantage cannot be normalised.")
+        self.searches = config.env_id == "SoTo/Search-v0"
+        self.shape = (SearchShape if self.searches else TokenShape).parse(config.network)
+        self.frontier, self.env = FrontierSettings.split(config.env) if self.searches else (None, config.env)
+        rollouts = config.env | config.rollout_env
+        if EnvSettings.parse(FrontierSettings.split(rollouts)[1] if self.searches else rollouts).observe:
+            raise SotoError("These networks read neither pixels nor candidates' scores, so leave 'observe' out.")
+        EnvSettings.parse(self.env)
+        self.simulator = Simulator(config.world, config.verifier, config.device, **self.env)
+        tasks = load_tasks(config.prompts or self.simulator.world.config.prompts)
+        if len(tasks) <= config.held_out:
+            raise SotoError(f"Holding out {config.held_out} of {len(tasks)} prompts leaves none. Lower 'held_out'.")
+        self.simulator.prepare(tasks)
+        self.tasks, self.held_out = tasks[: -config.held_out], tasks[-config.held_out :]
+        self.world = WorldStamp.of(self.simulator, tasks[0].prompt)
+        self.curve: list[dict[str, Any]] = []
+
+    def run(self) -> dict[str, Any]:
+        config, folder = self.config, self.folder
+        self._clock, self._flops = time.perf_counter(), 0.0
+        with self._seeded(0):
+            model = self._model()
+        if (folder / CHECKPOINT).exists():
+            self.curve = load_checkpoint(folder, self.world, self.network, model.policy.optimizer)
+            model.num_timesteps = self.curve[-1]["steps"]
+            self._save_policy()
+        model.set_logger(configure(str(folder / "tensorboard"), ["tensorboard"]))
+        try:
+            if not self.curve:
+                self.progress(0, config.steps, "starting")
+                if isinstance(self.network, TokenPolicy):
+                    ground(self.network, self.rollouts, self.tasks, config.grounding, config.seed)
+                self._checkpoint(model)
+            while model.num_timesteps < config.steps:
+                self._round(model)
+                self._checkpoint(model)
+        finally:
+            model.logger.close()
+        self.progress(config.steps, config.steps, self._note())
+        return self.curve[-1]
+
+    def _model(self) -> MaskablePPO:
+        config, simulator = self.config, self.simulator
+        keywords = config.env | config.rollout_env
+        self.network: PolicyNetwork
+        if isinstance(self.shape, SearchShape):
+            self.network = SearchPolicy(self.world, self.shape)
+            keywords["step_flops"] = self.network.flops(0, FrontierSettings.split(keywords)[0].frontier_size)
+        else:
+            self.network = TokenPolicy(self.world, cast(TokenShape, self.shape))
+        keywords |= {"world": simulator.world, "verifier": config.verifier, "prompts": self.tasks}
+        env = make_sb3_env(config.num_envs, config.env_id, **keywords)
+        self.rollouts: Simulator = env.get_attr("simulator", 0)[0]
+        return MaskablePPO(
+            NetworkPolicy,
+            env,
+            policy_kwargs={"network": self.network},
+            stats_window_size=4 * config.num_envs,
+            device=simulator.device,
+            **config.ppo.model_dump(),
+        )
+
+    def _round(self, model: MaskablePPO) -> None:
+        config = self.config
+
+        def report(*_: Any) -> bool:
+            self.progress(min(model.num_timesteps, config.steps), config.steps, self._note())
+            return True
+
+        model.lr_schedule = lambda _: config.ppo.learning_rate * max(1 - 0.9 * model.num_timesteps / config.steps, 0.1)
+        assert model.env is not None
+        model.set_env(model.env, force_reset=True)
+        with self._seeded(model.num_timesteps + 1) as seed:
+            model.env.seed(seed)
+            steps = min(config.checkpoint_every, config.steps - model.num_timesteps)
+            model.learn(steps, ConvertCallback(report), reset_num_timesteps=False)
+
+    def _checkpoint(self, model: MaskablePPO) -> None:
+        """Save the policy, evaluate it as `--agent` would run it, and save what resuming needs."""
+        self._save_policy()
+        if self.frontier:
+            agent, budget = SearchPolicyAgent.open(self.folder), self.frontier.budget
+        else:
+            agent, budget = TokenPolicyAgent.open(self.folder, samples=1), MAX_BUDGET
+        evaluator = Evaluator(agent, self.simulator, budget, self.config.seed)
+        evaluator.load(self.held_out)
+        batches = split_batches(dict(enumerate(self.held_out)), self.simulator.world.config.max_rows, 1)
+        summary = summarize(finished.result for batch in batches for finished in evaluator.run(batch))
+
+        now, flops, last = time.perf_counter(), self.rollouts.ledger.flops, self.curve[-1] if self.curve else {}
+        point = {
+            "steps": model.num_timesteps,
+            "score": summary.score,
+            "accuracy": summary.accuracy,
+            "spent": summary.spent,
+            "training_spent": last.get("training_spent", 0) + (flops - self._flops) / self.simulator.costs.unit,
+            "seconds": last.get("seconds", 0) + now - self._clock,
+        }
+        self.curve.append(point)
+        self._clock, self._flops = now, flops
+        save_checkpoint(self.folder, self.world, self.network, model.policy.optimizer, self.curve)
+        self._save_policy()
+        for name in ("score", "accuracy", "spent"):
+            if point[name] is not None:
+                model.logger.record(f"held_out/{name}", point[name])
+        model.logger.dump(model.num_timesteps)
+
+    def _save_policy(self) -> None:
+        info = PolicyInfo(
+            kind="search" if self.frontier else "tokens",
+            world=self.world,
+            network=self.shape.model_dump(),
+            env=self.env,
+            search=self.frontier.model_dump(mode="json", exclude_unset=True) if self.frontier else {},
+            training={"config": self.config.model_dump(mode="json"), "curve": self.curve},
+        )
+        save_policy(self.folder, info, self.network)
+
+    def _note(self) -> str:
+        last = self.curve[-1]
+        accuracy = "" if last["accuracy"] is None else f", accuracy {last['accuracy']:.0%}"
+        return f"held-out score {last['score']:.3f}{accuracy}"
+
+    @contextmanager
+    def _seeded(self, index: int) -> Iterator[int]:
+        """Seed the global generators, which stable-baselines3 draws from, and put them back afterwards."""
+        seed, state = int(derive_seeds(as_seeds([self.config.seed]), index)), np.random.get_state()
+        device = self.simulator.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            try:
+                yield seed
+            finally:
+                np.random.set_state(state)
