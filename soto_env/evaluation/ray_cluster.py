@@ -28,7 +28,11 @@ def contained() -> Iterator[None]:
     - Even without a dashboard and with usage reports off, it starts an API server that queries the cloud metadata
       addresses of Azure, Google and AWS. Nothing here needs that server.
     """
-    variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables = {
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # The command's own priority. At Ray's 15, workers starve on a shared machine.
+    }
     with (
         patch.dict(os.environ, variables),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
