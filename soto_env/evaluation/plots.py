@@ -51,7 +51,8 @@ def _lines(curves: Sequence[Curve], panels: Sequence[tuple[str, str]]) -> Figure
     for axes, (x, y) in zip(figure.subplots(rows, 2, sharey="row", squeeze=False).flat, panels, strict=True):
         for curve, style in zip(curves, styles, strict=True):
             if points := [point for point in curve.points if y in point.means]:
-                xs = [point.place[x] for point in points]
+                # Under a verifier of tokens a plain sample costs 0, which has no place on a log axis.
+                xs = [max(point.place[x], 1 if x == "spent" else 1e-6) for point in points]
                 values, lows, highs = zip(
                     *((m.value, m.low, m.high) for m in (p.means[y] for p in points)), strict=True
                 )

@@ -209,3 +209,10 @@ def test_shipped_studies_have_sound_settings_and_three_seeds(name):
     for cell in {json.dumps(cell.labels): cell for cell in cells}.values():
         assert cell.config.world.startswith("sprites") == name.startswith("sprites")
         cell.config.build()
+
+
+@pytest.mark.filterwarnings("error")
+def test_runs_that_cost_nothing_are_still_plotted(study):
+    status, out, _ = study("--json", base={"agent": "direct", "verifier": "likelihood"}, grid={"budget": [1, 2]})
+    assert (status, [row["spent"] for row in json.loads(out)["table"]]) == (0, [0, 0])
+    assert Path("out/plots/score.png").is_file()
