@@ -40,7 +40,9 @@ def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.
         )
     faults = [f"tensor {name} is missing" for name in sorted(report["missing_keys"])]
     faults += [f"tensor {name} has the wrong shape" for name, *_ in sorted(report["mismatched_keys"])]
-    faults += [f"tensor {name} is left over" for name in sorted(report["unexpected_keys"])]
+    # DETR's checkpoint keeps the training counters of the batch norms that its network freezes.
+    extra = [name for name in report["unexpected_keys"] if not name.endswith(".num_batches_tracked")]
+    faults += [f"tensor {name} is left over" for name in sorted(extra)]
     if faults:
         raise SotoError(f"{folder} does not match its config: {faults[0]}.")
     return model.requires_grad_(False).eval().to(device)
