@@ -113,7 +113,7 @@ class FlexARWorld(FlexARFiles):
         config = self._release.config if with_prior and self.options.prior else None
         tokenizer = self._tokenizer_config
         with empty_weights():
-            decoder, timing, prior = Decoder(tokenizer), Timing(tokenizer), config and FlexAR(config)
+            decoder, timing, prior = Decoder(tokenizer), Timing(tokenizer), FlexAR(config) if config else None
         weights = {"detokenizer": weight_bytes(decoder, self.dtype)}
         if self.device.type == "cpu":  # This half of the decoder never goes to a GPU.
             weights["detokenizer"] += weight_bytes(timing, torch.float32)
