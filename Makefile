@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint parity
+.PHONY: install demo test lint parity bench
 
 install: .venv/installed
 
@@ -36,3 +36,7 @@ lint: .venv/installed-dev
 
 parity: .venv/installed .venv-parity/installed
 	$(BIN)/python parity/image_reward.py --python .venv-parity/bin/python
+
+# For example: make bench BENCH="--reference-python ../search-over-tokens/.venv/bin/python"
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(BENCH)
