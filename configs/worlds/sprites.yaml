@@ -1,5 +1,4 @@
 family: sprites
-options: {}
 verifier: sprites
 prompts: sprites-train
 quality: {steps: 4, guidance: 1.0, apg: false}
@@ -7,4 +6,3 @@ micro_batch: 64
 cuda_dtype: float32
 env:
   schedule: geometric
-  guidance: 1.0

@@ -15,7 +15,7 @@ from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS, MAX_OBJECTS, REL
 T = TypeVar("T")
 
 # (objects, relations): how many prompts of sprites-hard have that form.
-HARD_MIX = {(3, 0): 20, (3, 1): 30, (3, 2): 30, (4, 0): 20, (4, 1): 40, (4, 2): 40, (4, 3): 20}
+HARD_MIX = {(3, 0): 10, (3, 1): 20, (3, 2): 30, (4, 0): 20, (4, 1): 35, (4, 2): 50, (4, 3): 35}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from soto_env.worlds.sprites.codec import LATENT_CELL, join_cells
 from soto_env.worlds.sprites.training.corpus import Corpus
 from soto_env.worlds.sprites.training.loop import Trainer
 
-STEPS = 6000
+STEPS = 4200
 GROUPS = 3  # Each has one prefix length and one time, so it needs no padding and one set of adaLN vectors.
 GROUP_SIZE = 64
 # How often nested dropout keeps 0, 1, ... 16 tokens, and last the null pass. Search prunes on the short prefixes.

@@ -14,7 +14,7 @@ from soto_env.worlds.sprites.training.corpus import Corpus
 from soto_env.worlds.sprites.training.encoder import mlp
 from soto_env.worlds.sprites.training.loop import Trainer
 
-STEPS = 2500
+STEPS = 3000
 BATCH = 128
 WIDTH = 128
 
