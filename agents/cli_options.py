@@ -29,8 +29,9 @@ class RunOptions:
     """What proposes tokens. Default: conditional."""
     verifier: Annotated[str | None, flag("SPEC")] = None
     """What scores images. Default: the world's."""
-    agent: Annotated[str | None, flag("NAME")] = None
-    """direct, best-of-n, beam or lookahead. Default: beam."""
+    agent: Annotated[str | None, flag("NAME|PATH")] = None
+    """direct, best-of-n, beam, lookahead, halving, learned, or a policy's folder. Default: learned in sprites with its
+    own prior and verifier, otherwise beam."""
     budget: Annotated[float | None, flag("B")] = None
     """The compute for each prompt, in full decodes with their scoring. Default: 64."""
     seed: Annotated[int | None, flag("N")] = None
@@ -41,6 +42,8 @@ class RunOptions:
     """A YAML file of settings, or a shipped one such as paper-beam."""
     out: Annotated[Path | None, flag("DIR")] = None
     """The folder to write to. Default: one under runs/."""
+    record: Annotated[str | None, flag("DIR")] = None
+    """Add the scored nodes to this recording, for a value network to learn from."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 
@@ -54,7 +57,9 @@ class RunOptions:
         flags = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         if self.prior:
             flags["env"] = base.env | {"prior": self.prior}
-        return RunConfig.parse(base.model_dump() | flags)
+        if self.record:
+            flags["settings"] = base.settings | {"record": str(Path(self.record).absolute())}
+        return RunConfig.parse(base.model_dump(exclude_unset=True) | flags)
 
     def make_folder(self, title: str) -> Path:
         """Create `--out`, or else a folder under runs/ that did not exist."""

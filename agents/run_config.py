@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from soto_agents.base import SearchAgent, check_budget
 from soto_agents.registry import make_agent
@@ -26,6 +26,12 @@ from soto_env.verifiers import parse_verifier
 Spec = str | dict[str, Any] | list[Any]
 
 
+def _best_agent(run: dict[str, Any]) -> str:
+    """The shipped value network knows the bundled world's own prior and verifier only."""
+    own = run.get("verifier") in (None, "sprites") and run.get("env", {}).get("prior", "conditional") == "conditional"
+    return "learned" if run.get("world") == "sprites" and own else "beam"
+
+
 class RunConfig(Settings):
     """A run.
 
@@ -37,11 +43,11 @@ class RunConfig(Settings):
     world: str = "sprites"
     verifier: Spec | None = None
     device: str | None = None
-    agent: str = "beam"
     budget: float = 64
     seed: NonNegativeInt = 0
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     env: dict[str, Any] = {}  # noqa: RUF012
+    agent: str = Field(default_factory=_best_agent)
 
     def build(self) -> tuple[SearchAgent, Simulator]:
         """Return the agent and its simulator, having checked the settings and loaded no model."""
