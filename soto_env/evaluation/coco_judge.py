@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
 
 import torch
@@ -72,8 +73,8 @@ class CocoJudge:
     def detect(self, images: Tensor) -> list[list[Detection]]:
         """Return each image's objects, the most confident first."""
         height, width = images.shape[-2:]
-        scale = min(SHORT_SIDE / min(height, width), LONG_SIDE / max(height, width))
-        scaled = resize(images, round(height * scale), round(width * scale), "bilinear")
+        scale = min(Fraction(SHORT_SIDE, min(height, width)), Fraction(LONG_SIDE, max(height, width)))
+        scaled = resize(images, int(height * scale), int(width * scale), "bilinear")
         output = self._model(normalize(scaled, IMAGENET_MEAN, IMAGENET_STD))
         confidences, classes = output.logits.softmax(-1)[..., :-1].max(-1)  # The last class is "no object".
         boxes = corners(output.pred_boxes) * output.pred_boxes.new_tensor([width, height] * 2)

@@ -36,7 +36,8 @@ def contained() -> Iterator[None]:
 
     def start_with_ports(self: node.Node, *args: Any, **kwargs: Any) -> None:
         for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-            _raylet.persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet, f"{name}_PORT_NAME"), -1)
+            port_name = getattr(_raylet, f"{name}_PORT_NAME")
+            _raylet.persist_port(self.get_session_dir_path(), self.node_id, port_name, -1)  # type: ignore[attr-defined]
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._ray_params.runtime_env_agent_port = free.getsockname()[1]
         start_raylet(self, *args, **kwargs)

@@ -79,7 +79,7 @@ class RayPool:
             ray.kill(worker)
 
     def _hire(self) -> None:
-        worker = self._actor.remote()
+        worker: Any = self._actor.remote()
         self._busy[worker.load.remote(self._make, self._device, Path.cwd(), self._tasks)] = worker, None
 
     def _collect(self) -> list[Finished]:

@@ -129,8 +129,8 @@ class RunWriter:
         stored = Run.open(folder).manifest
         if changes := list(islice(_differences(identity(stored), identity(wanted)), 3)):
             raise SotoError(f"{folder} holds a run with different settings: {'; '.join(changes)}. {ELSEWHERE}")
-        if name := changed_model(stored.models, wanted.models):
-            raise SotoError(f"{folder} holds a run with other weights or precision in its {name}. {ELSEWHERE}")
+        if network := changed_model(stored.models, wanted.models):
+            raise SotoError(f"{folder} holds a run with other weights or precision in its {network}. {ELSEWHERE}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from soto_env.evaluation.run_folder import Run
 def config(tmp_path, monkeypatch):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # A socket's path has a small limit.
         monkeypatch.setenv("RAY_TMPDIR", short)
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
         monkeypatch.setenv("RAY_AUTH_TOKEN", "for-this-test")  # Ray would store one in the home folder.
         yield EvalConfig.parse(install(tmp_path, monkeypatch))
 
@@ -59,7 +60,7 @@ def test_local_workers_stay_on_loopback_and_redo_a_killed_workers_tasks(config, 
 
 
 def test_two_nodes_give_the_same_results_though_one_is_lost(config, expected, tmp_path, monkeypatch):
-    cluster = Cluster(enable_token_auth=False)
+    cluster = Cluster()
 
     def lose_the_node(done, total):
         if done and cluster.worker_nodes:
