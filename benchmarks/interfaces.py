@@ -25,7 +25,7 @@ Line = tuple[str, str]
 
 
 class Interfaces:
-    """`scale` shrinks every count of rows and steps."""
+    """`scale` shrinks the counts of rows and of calls, to try the set-up."""
 
     def __init__(self, world: Any, clock: Clock, scale: float = 1) -> None:
         self.world, self.clock, self.scale = soto_env.load_world(world, clock.device), clock, scale
@@ -33,7 +33,7 @@ class Interfaces:
 
     def lines(self) -> Iterator[Line]:
         """Peaks of memory are the process's, so the runs come in the order of their need."""
-        yield self._long_run(self._scaled(1_000_000))
+        yield self._long_run(self._scaled(1_000_000 * self.scale))
         native, single = self._rate(self.rows, 2), self._rate(self._scaled(SYNC_ROWS), 2, vectorization_mode="sync")
         yield f"Native vector env, {self.rows} rows, a decode every step", f"{native:,.0f} steps/s"
         yield "`SyncVectorEnv`", f"{single:,.0f} steps/s; native is {native / single:.1f}x"
@@ -43,7 +43,7 @@ class Interfaces:
         yield "`import soto_env`", self._start_up("import soto_env")
         yield "`soto --help`", self._start_up("from soto_agents.cli import main; main(['--help'])")
 
-    def _scaled(self, count: int) -> int:
+    def _scaled(self, count: float) -> int:
         return max(round(count * self.scale), 1)
 
     def _env(self, rows: int, **keywords: Any) -> Any:
