@@ -99,6 +99,9 @@ def test_the_released_detector_agrees_with_transformers_own_pipeline(request):
     processor = DetrImageProcessor()
     output = judge._model(**processor(Image.open(path), return_tensors="pt"))
     (wanted,) = processor.post_process_object_detection(output, 0.3, [images.shape[-2:]])
-    order = wanted["scores"].argsort(descending=True)
-    assert [d.confidence for d in found] == pytest.approx(wanted["scores"][order].tolist(), abs=0.02)
-    torch.testing.assert_close(torch.tensor([d.box for d in found]), wanted["boxes"][order], atol=2, rtol=0)
+    # Objects are paired by their boxes, since nearly equal confidences may come in either order.
+    gaps, pairs = torch.cdist(torch.tensor([d.box for d in found]), wanted["boxes"], p=torch.inf).min(1)
+    assert sorted(pairs.tolist()) == list(range(len(wanted["boxes"])))
+    assert gaps.max() < 2
+    assert [d.confidence for d in found] == pytest.approx(wanted["scores"][pairs].tolist(), abs=0.02)
+    assert [d.name for d in found] == [judge._names[label] for label in wanted["labels"][pairs].tolist()]

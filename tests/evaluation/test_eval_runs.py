@@ -227,6 +227,6 @@ def test_real_geneval_prompts_run_in_sprites(tmp_path):
     everything = EvalConfig.parse(settings | {"agent": "direct", "budget": 1}).run(tmp_path / "all").summary()
     assert [means.judged for means in everything.by_tag.values()] == [80, 99, 80, 94, 100, 100]
     assert 0 < everything.overall < 1
-    some = EvalConfig.parse(settings | {"budget": 16, "limit": 12}).run(tmp_path / "some").summary()
+    some = EvalConfig.parse(settings | {"agent": "beam", "budget": 16, "limit": 12}).run(tmp_path / "some").summary()
     assert [means.judged for means in some.by_tag.values()] == [2] * 6
     assert 1 < some.spent <= 16
