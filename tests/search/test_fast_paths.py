@@ -14,7 +14,7 @@ from toy_world import PROMPTS, toy_world
 from soto_agents import Beam
 from soto_env import Simulator, SotoError
 from soto_env.models.flexar.network import Linear
-from soto_env.models.flextok import layers, load_flextok, tokenizer, vae
+from soto_env.models.flextok import convolutions, layers, load_flextok, tokenizer
 from soto_env.protocols import Quality
 
 GOLDEN = Path(__file__).parent.parent / "golden"
@@ -42,7 +42,14 @@ def test_tiled_products_are_those_of_a_linear_layer(rows, outputs, bias):
 @given(st.integers(1, 5), st.integers(1, 5))
 def test_upsampling_is_repeating_pixels_and_convolving(height, width):
     conv, x = torch.nn.Conv2d(3, 4, 3, padding=1), random(2, 3, height, width)
-    assert_close(vae._upsample(x, conv), conv(F.interpolate(x, scale_factor=2)))
+    assert_close(convolutions.upsample(x, conv), conv(F.interpolate(x, scale_factor=2)))
+
+
+@given(st.integers(1, 13), st.sampled_from([1, 2, 3, 4, 5, 8, 200, 520]))
+def test_winograd_is_the_convolution_at_any_size(height, width):
+    conv, x = torch.nn.Conv2d(3, 4, 3, padding=1), random(1, 3, height, width)
+    with torch.no_grad():
+        assert_close(convolutions.winograd(x, conv), conv(x), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["flextok-tiny", "gridtok-tiny"])

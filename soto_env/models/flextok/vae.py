@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from soto_env.models.checkpoint import empty_weights
+from soto_env.models.flextok.convolutions import upsample, winograd
 
 
 class VAE(nn.Module):
@@ -45,29 +46,21 @@ class VAE(nn.Module):
         return self.vae.encode(images).latent_dist.mean * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        if latents.is_cpu:
+        if latents.is_cpu and not latents.requires_grad:
             return torch.cat([self._decode_on_cpu(one) for one in (latents / self.scale).split(1)])
         return self.vae.decode(latents / self.scale).sample
 
+    @torch.no_grad()
     def _decode_on_cpu(self, latent: Tensor) -> Tensor:
-        """`AutoencoderKL.decode` with the channels last, and in place: a single activation takes up to 67 MB."""
+        """`AutoencoderKL.decode` with fewer products, the channels last, and fewer copies of up to 67 MB."""
         decoder = self.vae.decoder
         x = decoder.mid_block(decoder.conv_in(self.vae.post_quant_conv(latent)))
         x = x.contiguous(memory_format=torch.channels_last)
         for block in decoder.up_blocks:
             for resnet in block.resnets:
-                inner = resnet.conv1(F.silu(resnet.norm1(x), inplace=True))
-                inner = resnet.conv2(F.silu(resnet.norm2(inner), inplace=True))
+                inner = winograd(F.silu(resnet.norm1(x), inplace=True), resnet.conv1)
+                inner = winograd(F.silu(resnet.norm2(inner), inplace=True), resnet.conv2)
                 x = inner.add_(x if resnet.conv_shortcut is None else resnet.conv_shortcut(x))
             for upsampler in block.upsamplers or ():
-                x = _upsample(x, upsampler.conv)
+                x = upsample(x, upsampler.conv)
         return decoder.conv_out(F.silu(decoder.conv_norm_out(x), inplace=True)).contiguous()
-
-
-def _upsample(x: Tensor, conv: nn.Conv2d) -> Tensor:
-    """Double each side by repeating pixels and apply a 3 x 3 `conv`, with 4 products an output instead of 9.
-
-    Taps that fall on copies of one pixel are summed beforehand, which gives a 4 x 4 transposed convolution.
-    """
-    kernel = F.avg_pool2d(conv.weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1)
-    return F.conv_transpose2d(x, kernel.transpose(0, 1), conv.bias, stride=2, padding=1)
