@@ -15,8 +15,9 @@ class NetworkPolicy(MaskableActorCriticPolicy):
     """Use it as `MaskablePPO(NetworkPolicy, env, policy_kwargs={"network": network})`; it trains `network` in place."""
 
     def __init__(self, *args: Any, network: PolicyNetwork, **keywords: Any) -> None:
-        extractor = {"features_extractor_class": _Outputs, "features_extractor_kwargs": {"network": network}}
-        super().__init__(*args, net_arch=[], **extractor, **keywords)  # type: ignore[arg-type]
+        keywords |= {"features_extractor_class": _Outputs, "features_extractor_kwargs": {"network": network}}
+        keywords["net_arch"] = []
+        super().__init__(*args, **keywords)
 
     def _build(self, lr_schedule: Schedule) -> None:
         # The network's outputs are the logits and the value already, so the stock heads only pick columns.

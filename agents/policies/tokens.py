@@ -71,8 +71,9 @@ class TokenPolicy(PolicyNetwork):
         self.word_vectors = nn.Parameter(torch.zeros(size, half))
         self.prompt_vectors = nn.Parameter(torch.zeros(size, 2 * width))
         self.token_vectors = nn.Parameter(torch.zeros(world.vocab_size, half))
-        self.describe = nn.Sequential(nn.Linear(world.token_features, width), nn.SiLU(), nn.Linear(width, half))
-        nn.init.normal_(self.describe[2].weight, std=2 * width**-0.5)
+        widen, narrow = nn.Linear(world.token_features, width), nn.Linear(width, half)
+        self.describe = nn.Sequential(widen, nn.SiLU(), narrow)
+        nn.init.normal_(narrow.weight, std=2 * width**-0.5)
         self.offsets = nn.Parameter(nn.init.normal_(torch.empty(world.max_length, 2, width), std=0.4))
         self.steps = nn.Parameter(nn.init.normal_(torch.empty(world.max_length + 1, width), std=0.3))
 

@@ -90,6 +90,7 @@ class _Training:
             raise SotoError("This 'batch_size' leaves a batch of one step, whose advantage cannot be normalised.")
         self.searches = config.env_id == "SoTo/Search-v0"
         self.shape = (SearchShape if self.searches else TokenShape).parse(config.network)
+        self.frontier: FrontierSettings | None
         self.frontier, self.env = FrontierSettings.split(config.env) if self.searches else (None, config.env)
         rollouts = config.env | config.rollout_env
         if EnvSettings.parse(FrontierSettings.split(rollouts)[1] if self.searches else rollouts).observe:
@@ -167,6 +168,7 @@ class _Training:
     def _checkpoint(self, model: MaskablePPO) -> None:
         """Save the policy, evaluate it as `--agent` would run it, and save what resuming needs."""
         self._save_policy()
+        agent: SearchPolicyAgent | TokenPolicyAgent
         if self.frontier:
             agent, budget = SearchPolicyAgent.open(self.folder), self.frontier.budget
         else:

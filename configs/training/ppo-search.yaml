@@ -5,10 +5,10 @@ world: sprites
 env:
   budget: 16
   frontier_size: 16
-  schedule: [4, 8, 16]
+  schedule: [4, 6, 8]
 num_envs: 32
-steps: 102400
-checkpoint_every: 25600
+steps: 96000
+checkpoint_every: 19200
 held_out: 64
 ppo:
   n_steps: 50

@@ -201,10 +201,8 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         if prompt_ids is None:
             prompt_ids = choose(seeds, len(self.tasks)).numpy()
         rows = self._start([self.tasks[i] for i in prompt_ids[mask]], seeds[torch.tensor(mask)])
-        seen = {
-            name: np.zeros((mask.sum(), *space.shape), space.dtype)  # type: ignore[misc]
-            for name, space in self.single_observation_space.items()
-        }
+        parts: dict[str, Any] = dict(self.single_observation_space)
+        seen = {name: np.zeros((mask.sum(), *part.shape), part.dtype) for name, part in parts.items()}
         for name, values in rows.observation.items():
             seen[name][:] = values
         if old is None:

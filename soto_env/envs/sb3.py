@@ -56,7 +56,7 @@ class BatchedVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         observation, rewards, ended, _, info = self.batch.step(self._actions)
         infos = [row_info(info, row) for row in range(self.num_envs)]
-        for row in np.flatnonzero(ended):
+        for row in np.flatnonzero(ended).tolist():
             last = row_info(info["final_info"], row) | {"terminal_observation": info["final_obs"][row]}
             self.reset_infos[row], infos[row] = infos[row], last | {"TimeLimit.truncated": False}
         return observation, rewards.astype(np.float32), ended, infos

@@ -224,7 +224,7 @@ class Frontier:
         fit = nodes["scored"] & (self._finishing(nodes["lengths"]) <= self._left(trees))
         slots = np.where(fit.any(1), np.where(fit, nodes["scores"], -np.inf).argmax(1), nodes["lengths"].argmax(1))
         if len(rows := np.flatnonzero(~nodes["finished"][np.arange(len(trees)), slots])):
-            growing = [trees[row] for row in rows]
+            growing = [trees[row] for row in rows.tolist()]
             parents = _pick(growing, slots[rows])
             states = self.simulator.join([parent["states"] for parent in parents])
             while not states.done.all():
@@ -274,6 +274,6 @@ class Frontier:
         return slots
 
 
-def _pick(trees: Sequence[Tree], slots: np.ndarray) -> list[np.void]:
+def _pick(trees: Sequence[Tree], slots: np.ndarray) -> list[Any]:
     """Return one node of each tree, as views that write through."""
     return [tree.nodes[slot] for tree, slot in zip(trees, slots, strict=True)]
