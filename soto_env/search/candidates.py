@@ -13,11 +13,13 @@ from soto_env.search.ledger import Costs, Ledger
 from soto_env.search.randomness import draw_distinct, mix
 from soto_env.search.state import Proposal, State, merge
 
+CPU_LOGITS = 2**19  # How many a CPU turns into draws at once, so that they stay in its cache.
+
 
 def filtered_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """Return the sampling distribution [B, V]. Tokens that tie at a cut-off are all kept."""
     if temperature != 1:
-        logits = (logits - logits.amax(-1, keepdim=True)) / temperature
+        logits = (logits - logits.amax(-1, keepdim=True)).div_(temperature)
     if 0 < top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     probs = logits.softmax(-1)
@@ -29,6 +31,12 @@ def filtered_probs(logits: Tensor, temperature: float, top_k: int, top_p: float)
         probs = probs * (probs >= falling.gather(1, last_kept))
         probs = probs / probs.sum(-1, keepdim=True)
     return probs
+
+
+def _sample(probs: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return distinct tokens [B, count], their log-probabilities, and whether each is real."""
+    tokens, real = draw_distinct(probs, keys, count)
+    return tokens, probs.gather(1, tokens).log(), real
 
 
 def append(stem: State, tokens: Tensor, logprobs: Tensor) -> State:
@@ -94,13 +102,18 @@ class Sampler:
         settings = self.settings
         if self.prior is None or stem.cache is None:
             probs = stem.logprobs.new_full((1, self.vocab_size), 1 / self.vocab_size).expand(len(stem), -1)
-        elif greedy or settings.temperature == 0:
-            logprobs, tokens = self.prior.logits(stem.cache).log_softmax(-1).topk(count)
+            return Proposal(*_sample(probs, stem.keys, count), stem)
+        logits = self.prior.logits(stem.cache)
+        if greedy or settings.temperature == 0:
+            logprobs, tokens = logits.log_softmax(-1).topk(count)
             return Proposal(tokens, logprobs, logprobs.isfinite(), stem)
-        else:
-            probs = filtered_probs(self.prior.logits(stem.cache), settings.temperature, settings.top_k, settings.top_p)
-        tokens, real = draw_distinct(probs, stem.keys, count)
-        return Proposal(tokens, probs.gather(1, tokens).log(), real, stem)
+        size = max(CPU_LOGITS // self.vocab_size if logits.is_cpu else len(stem), 1)
+        parts = [
+            _sample(filtered_probs(part, settings.temperature, settings.top_k, settings.top_p), keys, count)
+            for part, keys in zip(logits.split(size), stem.keys.split(size), strict=True)
+        ]
+        tokens, logprobs, real = map(torch.cat, zip(*parts, strict=True))
+        return Proposal(tokens, logprobs, real, stem)
 
     def _feed(self, state: State, lengths: np.ndarray) -> State:
         """Give the prior each row's last token."""

@@ -16,6 +16,7 @@ from soto_env import Simulator, SotoError
 from soto_env.models.flexar.network import Linear
 from soto_env.models.flextok import convolutions, layers, load_flextok, tokenizer
 from soto_env.protocols import Quality
+from soto_env.search import candidates
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 
@@ -62,6 +63,14 @@ def test_the_size_of_a_decoder_pass_changes_no_latent(name, monkeypatch):
     for values in (1, 1400):
         monkeypatch.setattr(tokenizer, "CPU_PASS_VALUES", values)
         assert_close(model.sample(*arguments), whole, atol=1e-4, rtol=1e-4)
+
+
+def test_drawing_a_few_rows_at_a_time_changes_no_candidate(monkeypatch):
+    simulator = Simulator(toy_world(), temperature=0.7, top_p=0.9)
+    whole = simulator.propose(simulator.start([PROMPTS[0]] * 7, range(7)))
+    monkeypatch.setattr(candidates, "CPU_LOGITS", 3 * simulator.world.detokenizer.vocab_size)
+    split = simulator.propose(simulator.start([PROMPTS[0]] * 7, range(7)))
+    assert_close((split.tokens, split.logprobs, split.mask), (whole.tokens, whole.logprobs, whole.mask))
 
 
 def cramp(monkeypatch, world, part, most):
