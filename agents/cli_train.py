@@ -58,7 +58,7 @@ class Train:
 
 def _assign(values: dict[str, Any], assignment: str) -> None:
     """Apply `a.b=value`, whose value is YAML."""
-    import yaml
+    from soto_env.settings import parse_yaml
 
     key, equals, text = assignment.partition("=")
     *parents, name = key.split(".")
@@ -68,7 +68,4 @@ def _assign(values: dict[str, Any], assignment: str) -> None:
             raise SotoError(f"Cannot set {key}: {parent} holds no settings.")
     if not equals:
         raise SotoError(f"--set takes KEY=VALUE, got {assignment!r}.")
-    try:
-        values[name] = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise SotoError(f"The value of {key} is not YAML: {text!r}.") from error
+    values[name] = parse_yaml(text, f"the value of {key}")

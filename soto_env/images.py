@@ -9,11 +9,16 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Not EPS, which is a program.
+MAX_PIXELS = 80_000_000
+
 
 def read_image(path: Path) -> Tensor:
     """Read an image as a viewer shows it, upright and on white, as float32 [3, H, W] in [0, 1]."""
     try:
-        with Image.open(path) as stored:
+        with Image.open(path, formats=FORMATS) as stored:
+            if stored.width * stored.height > MAX_PIXELS:
+                raise ValueError(f"it has {stored.width} x {stored.height} pixels, and the limit is {MAX_PIXELS:,}.")
             image = ImageOps.exif_transpose(stored)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise SotoError(f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,5 +1,6 @@
 """Frozen, typed settings that reject unknown keys, and the YAML files that hold them."""
 
+from collections import Counter
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -9,6 +10,10 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from soto_env.errors import SotoError, suggest
+
+MAX_YAML_BYTES = 1_000_000
+MAX_YAML_DEPTH = 32
+MAX_YAML_VALUES = 100_000
 
 
 class Settings(BaseModel):
@@ -53,9 +58,37 @@ def find_config(kind: str, name: str | Path) -> Path:
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a YAML file of settings."""
     try:
-        values = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        with path.open("rb") as file:
+            data = file.read(MAX_YAML_BYTES + 1)
+    except OSError as error:
         raise SotoError(f"Cannot read {path}: {error}") from error
+    values = parse_yaml(data, str(path))
     if not isinstance(values, dict):
         raise SotoError(f"{path} must hold lines of 'setting: value'.")
     return values
+
+
+def parse_yaml(data: str | bytes, name: str) -> Any:
+    """Parse a user's YAML within the limits. A repeated key is refused, since one of its values would be lost."""
+    if len(data) > MAX_YAML_BYTES:
+        raise SotoError(f"Cannot read {name}: it is over the limit of {MAX_YAML_BYTES:,} bytes.")
+    try:
+        pending, count = [(yaml.compose(data, yaml.SafeLoader), 0)], 0
+        while pending:  # Aliases count each time that they are used.
+            (node, depth), count = pending.pop(), count + 1
+            if depth > MAX_YAML_DEPTH:
+                raise RecursionError
+            if count > MAX_YAML_VALUES:
+                raise yaml.YAMLError(f"it holds over {MAX_YAML_VALUES:,} values.")
+            if isinstance(node, yaml.SequenceNode):
+                pending += [(item, depth + 1) for item in node.value]
+            elif isinstance(node, yaml.MappingNode):
+                keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+                for key in (key for key, times in keys.items() if times > 1):
+                    raise yaml.YAMLError(f"the key {key!r:.80} stands twice.")
+                pending += [(item, depth + 1) for pair in node.value for item in pair]
+        return yaml.safe_load(data)
+    except RecursionError:
+        raise SotoError(f"Cannot read {name}: it is nested over {MAX_YAML_DEPTH} deep.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SotoError(f"Cannot read {name}: {error}") from error

@@ -9,7 +9,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 TOYS = {"toy": toy_world, "flexar-toy": flexar_toy_world}
-WORLDS = [*TOYS]
+WORLDS = [*TOYS, "sprites"]
 
 
 @pytest.fixture(params=WORLDS)

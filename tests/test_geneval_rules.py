@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.geneval import Detection, evaluate, record_from_json, record_to_json, relations
+from soto_env.geneval import Detection, evaluate, record_from_json, record_to_json, relations
 from soto_env.tasks import Clause, Record
 
 MIRROR = {"left of": "right of", "right of": "left of", "above": "below", "below": "above"}

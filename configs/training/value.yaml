@@ -1,7 +1,10 @@
 # The network of the `learned` agent in sprites.
 method: value
 world: sprites
+env: {temperature: 0.8}
 network: {parts: 4}  # The world embeds each of a prompt's four phrases on its own.
+fitting: {steps: 6000}
 rounds:
-  - {tasks: 4096, budget: 16}
-  - {tasks: 4096, budget: 8}
+  - {tasks: 8192, budget: 11}
+  - {tasks: 4096, budget: 9, settings: {width: 1, children: 12}}
+  - {tasks: 3072, budget: 9, settings: {width: 2, children: 32}}

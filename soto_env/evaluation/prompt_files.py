@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.geneval import record_from_json
+from soto_env.geneval import record_from_json
 from soto_env.tasks import Task
 
 MAX_BYTES = 100_000_000

@@ -18,8 +18,8 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.geneval import record_from_json
 from soto_env.evaluation.summary import Summary, summarize
+from soto_env.geneval import record_from_json
 from soto_env.search import Answer, Node
 from soto_env.settings import Settings
 from soto_env.tasks import Task

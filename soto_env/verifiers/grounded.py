@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.geneval import MAX_PER_CLASS
+from soto_env.geneval import MAX_PER_CLASS
 from soto_env.tasks import Record, Task
 from soto_env.verifiers.grounded_colors import CropColors, Segmenter
 from soto_env.verifiers.grounded_detectors import Detector, OwlViT, load_detector

@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from soto_env.evaluation.geneval import COLORS, MAX_PER_CLASS, POSITION_MARGIN
+from soto_env.geneval import COLORS, MAX_PER_CLASS, POSITION_MARGIN
 from soto_env.tasks import Record
 
 CANDIDATES = 2 * MAX_PER_CLASS  # The boxes of a class that are looked at; many are duplicates.

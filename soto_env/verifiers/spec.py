@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, Literal
 
-import yaml
 from pydantic import Field
 
 from soto_env.errors import SotoError, suggest
-from soto_env.settings import Settings, find_config, read_yaml
+from soto_env.settings import Settings, find_config, parse_yaml, read_yaml
 
 if TYPE_CHECKING:
     import torch
@@ -191,7 +190,7 @@ def _ensemble(spec: Mapping[str, Any], depth: int) -> VerifierOptions:
 def _from_text(text: str) -> Any:
     """Turn the one-line form into a mapping or a list."""
     if text.startswith(("{", "[")):
-        return _yaml(text)
+        return parse_yaml(text, f"the verifier {text!r:.80}")
     if match := re.fullmatch(r"([\w-]+)\((.*)\)", text):
         return {"selection": match[1], "members": [_term(term) for term in match[2].split("+")]}
     terms = [_term(term) for term in text.split("+")]
@@ -209,10 +208,3 @@ def _term(text: str) -> dict[str, Any]:
             raise SotoError(f"Write a verifier's options as NAME:KEY=VALUE,KEY=VALUE, got {text.strip()!r:.80}.")
         term[key] = None if value == "null" else value  # Settings convert text to each field's own type.
     return term
-
-
-def _yaml(text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise SotoError(f"The verifier {text!r:.80} is not valid YAML.") from error

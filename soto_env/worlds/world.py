@@ -103,7 +103,7 @@ class World(ABC):
         """Build the judge, if the world has one."""
         if self.config.family not in PHOTOGRAPHIC_FAMILIES or self.config.judge is None:
             return None
-        from soto_env.evaluation.coco_judge import CocoJudge, CocoJudgeOptions
+        from soto_env.worlds.coco_judge import CocoJudge, CocoJudgeOptions
 
         return CocoJudge(CocoJudgeOptions.parse(self.config.judge), self.device)
 

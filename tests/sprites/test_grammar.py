@@ -8,7 +8,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.geneval import record_from_json, record_to_json
+from soto_env.geneval import record_from_json, record_to_json
 from soto_env.tasks import Clause, Record
 from soto_env.worlds.sprites.grammar import compose, describe, parse
 from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS, RELATIONS

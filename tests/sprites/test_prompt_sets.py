@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.geneval import Detection, evaluate
+from soto_env.geneval import Detection, evaluate
 from soto_env.worlds.sprites.grammar import cell_box, parse
 from soto_env.worlds.sprites.prompt_sets import HARD_MIX, PROMPT_SETS, meaning, prompt_set
 from soto_env.worlds.sprites.vocabulary import CELLS, CLASSES

@@ -4,7 +4,7 @@ import torch
 from soto_agents import Beam, Direct, Halving, Learned
 from soto_env import Simulator, SotoError, load_world
 from soto_env.evaluation.runner import draw_answers
-from soto_env.tasks import Task
+from soto_env.tasks import Clause, Record, Task
 from soto_env.worlds.sprites.loader import SHIPPED
 from soto_env.worlds.sprites.prompt_sets import prompt_set
 from soto_env.worlds.sprites.training.art import NOTO_EMOJI, load_glyphs
@@ -100,3 +100,8 @@ def test_search_beats_sampling_by_the_judge(sprites):
 def test_a_word_that_cannot_be_drawn_is_named():
     with pytest.raises(SotoError, match=r"'dragon'.*flexar"):
         Simulator("sprites", device="cpu").prepare(["a red dragon"])
+
+
+def test_a_record_that_the_judge_cannot_mark_is_refused(sprites):
+    with pytest.raises(SotoError, match="no 'kitten'"):
+        sprites.judge.check(Task("a cat", Record("single_object", (Clause("kitten"),))))

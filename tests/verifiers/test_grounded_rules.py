@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from soto_env import SotoError, Task
-from soto_env.evaluation import geneval
+from soto_env import SotoError, Task, geneval
 from soto_env.tasks import Clause, Record
 from soto_env.verifiers.grounded import Grounded
 from soto_env.verifiers.grounded_colors import crop

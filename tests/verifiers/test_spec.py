@@ -72,7 +72,7 @@ def test_the_papers_ensemble():
         ("0*clip", "weight is not 0"),
         ("clip+", "Unknown verifier ''"),
         ("best(clip+siglip)", "Bad selection"),
-        ("{name: clip", "not valid YAML"),
+        ("{name: clip", "Cannot read the verifier"),
         ("absent.yaml", "neither a file"),
         ({"name": "json:loads"}, "Unknown verifier"),
         ({"clip": 1}, "needs a 'name'"),

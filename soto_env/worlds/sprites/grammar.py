@@ -13,7 +13,7 @@ from functools import cache, lru_cache
 from itertools import permutations, product
 
 from soto_env.errors import SotoError, suggest
-from soto_env.evaluation.geneval import Box, relations
+from soto_env.geneval import Box, relations
 from soto_env.tasks import Clause, Record, Relation
 from soto_env.worlds.sprites.vocabulary import CELL_SIZE, CELLS, CLASSES, COLORS, GRID, MAX_OBJECTS, RELATIONS
 

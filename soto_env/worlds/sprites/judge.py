@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from soto_env.evaluation.geneval import Detection, evaluate
+from soto_env.errors import SotoError, suggest
+from soto_env.geneval import Detection, evaluate
 from soto_env.protocols import Verdict
 from soto_env.tasks import Task
 from soto_env.worlds.sprites.codec import scene_cells
@@ -63,6 +64,12 @@ class SpriteJudge(nn.Module):
         for (row, cell), kind, confidence, look in zip(*(column.tolist() for column in columns), strict=True):
             detections[row].append(Detection(CLASSES[kind], confidence, cell_box(cell), looks[look]))
         return detections
+
+    def check(self, task: Task) -> None:
+        """Refuse a record that no image could satisfy."""
+        for clause in task.record.include if task.record else ():
+            if clause.name not in CLASSES:
+                raise SotoError(f"The judge knows no {clause.name!r}. Nearest: {suggest(clause.name, CLASSES)}.")
 
     def judge(self, images: Tensor, tasks: Sequence[Task]) -> list[Verdict]:
         found = zip(tasks, self.detect(images), strict=True)

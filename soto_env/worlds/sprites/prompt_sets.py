@@ -14,8 +14,9 @@ from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS, MAX_OBJECTS, REL
 
 T = TypeVar("T")
 
-# (objects, relations): how many prompts of sprites-hard have that form.
-HARD_MIX = {(3, 0): 10, (3, 1): 20, (3, 2): 30, (4, 0): 20, (4, 1): 35, (4, 2): 50, (4, 3): 35}
+# (objects, relations): how many prompts of sprites-hard, and of sprites-train, have that form.
+HARD_MIX = {(3, 0): 5, (3, 1): 5, (3, 2): 20, (4, 0): 5, (4, 1): 20, (4, 2): 70, (4, 3): 75}
+_TRAIN_MIX = {(3, 0): 100, (3, 1): 200, (3, 2): 300, (4, 0): 200, (4, 1): 350, (4, 2): 500, (4, 3): 350}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,6 @@ _GENEVAL_FORMS = {
     _Form(2, relations=1): 450,
     _Form(2, colored=True): 450,
 }
-_HARD_FORMS = {_Form(objects, relations, colored=True): size for (objects, relations), size in HARD_MIX.items()}
 
 
 def prompt_set(name: str) -> tuple[Task, ...]:
@@ -64,13 +64,13 @@ def _test() -> tuple[Task, ...]:
 
 @cache
 def _hard() -> tuple[Task, ...]:
-    return _generate(_HARD_FORMS, Random(2))
+    return _generate(_hard_forms(HARD_MIX), Random(2))
 
 
 @cache
 def _train() -> tuple[Task, ...]:
     rng = Random(3)
-    sizes = _GENEVAL_FORMS | {form: 10 * size for form, size in _HARD_FORMS.items()}
+    sizes = _GENEVAL_FORMS | _hard_forms(_TRAIN_MIX)
     return tuple(sorted(_generate(sizes, rng, avoid=_test() + _hard()), key=lambda _: rng.random()))
 
 
@@ -79,6 +79,10 @@ PROMPT_SETS: dict[str, Callable[[], tuple[Task, ...]]] = {
     "sprites-test": _test,
     "sprites-hard": _hard,
 }
+
+
+def _hard_forms(mix: dict[tuple[int, int], int]) -> dict[_Form, int]:
+    return {_Form(objects, relations, colored=True): size for (objects, relations), size in mix.items()}
 
 
 def _generate(sizes: dict[_Form, int], rng: Random, avoid: Sequence[Task] = ()) -> tuple[Task, ...]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from soto_env.evaluation.geneval import relations
+from soto_env.geneval import relations
 from soto_env.worlds.sprites.grammar import cell_box
 from soto_env.worlds.sprites.training.scenes import EMPTY, NATURAL, Scenes
 from soto_env.worlds.sprites.vocabulary import CELLS, MAX_OBJECTS, RELATIONS

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from soto_env import hub
 from soto_env.errors import SotoError, suggest
-from soto_env.evaluation.geneval import COLORS, MIN_CONFIDENCE, Detection, evaluate
+from soto_env.geneval import COLORS, MIN_CONFIDENCE, Detection, evaluate
 from soto_env.models.loading import load_pretrained
 from soto_env.protocols import Verdict
 from soto_env.settings import Settings
