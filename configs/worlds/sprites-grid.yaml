@@ -7,4 +7,3 @@ micro_batch: 64
 cuda_dtype: float32
 env:
   schedule: linear
-  guidance: 1.0

@@ -10,6 +10,6 @@ env:
 agents:
   direct: {env: {guidance: 2}}
   best-of-n: {env: {temperature: 0.7}}
-  beam: {ratio: 2, env: {schedule: [2, 4, 5, 6, 16], temperature: 0.7}}
-  lookahead: {ratio: 2, env: {schedule: [1, 2, 4, 5, 16], temperature: 0.7}}
+  beam: {env: {schedule: [2, 4, 5, 6, 16], temperature: 0.7}}
+  lookahead: {lookahead: 2, env: {schedule: [2, 4, 5, 16], temperature: 0.7}}
   halving: {taper: 0.15, finalists: 0.06, env: {schedule: [4, 5, 6, 7, 16], temperature: 0.7}}
