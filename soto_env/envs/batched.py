@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, create_empty_array
 from torch import Tensor
 
 from soto_env.envs.observations import Observation
@@ -201,8 +201,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         if prompt_ids is None:
             prompt_ids = choose(seeds, len(self.tasks)).numpy()
         rows = self._start([self.tasks[i] for i in prompt_ids[mask]], seeds[torch.tensor(mask)])
-        parts: dict[str, Any] = dict(self.single_observation_space)
-        seen = {name: np.zeros((mask.sum(), *part.shape), part.dtype) for name, part in parts.items()}
+        seen = cast(Observation, create_empty_array(self.single_observation_space, int(mask.sum()), np.zeros))
         for name, values in rows.observation.items():
             seen[name][:] = values
         if old is None:
