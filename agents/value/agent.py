@@ -35,9 +35,9 @@ class Learned(SavedAgent):
     name = "learned"
 
     policy: str = ""
-    width: PositiveInt = 2
-    children: PositiveInt = 32
-    trust: NonNegativeFloat = 0.02
+    width: PositiveInt = 12
+    children: PositiveInt = 16
+    trust: NonNegativeFloat = 0.04
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         saved = self._saved(simulator)

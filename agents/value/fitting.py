@@ -15,6 +15,7 @@ from soto_env.settings import Settings
 HELD_OUT = 0.05  # Of the distinct prompts.
 MIN_COUNT = 4  # A rarer pair's profile would only name the prompts that it came from.
 SHRINKAGE = 8  # A profile is as if its pair had also been seen with this many average prompts.
+CUTS = 3  # Prefixes of each node that a step trains on, besides the whole.
 CHUNK = 1024
 
 
@@ -22,7 +23,7 @@ class Fitting(Settings):
     """The optimiser's settings."""
 
     steps: PositiveInt = 4000
-    batch: PositiveInt = 128
+    batch: PositiveInt = 256
     rate: PositiveFloat = 4e-3
 
 
@@ -44,12 +45,15 @@ def fit(
     positions = torch.arange(world.max_length, device=device)
 
     def errors(rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Squared errors of the final score from each prefix [B, N], zero if unknown, and of the own score [B]."""
+        """Squared errors of the final score from a few prefixes [B, ...], zero if unknown, and of the own score [B]."""
         prompts, tokens, lengths = nodes.prompts[nodes.owners[rows]], nodes.tokens[rows], nodes.lengths[rows]
         sums = network.terms(prompts, positions[None], tokens, features[tokens]).cumsum(1)
         targets = (nodes.scores[rows] - network.scale[0]) / network.scale[1]
+        # Short prefixes are drawn more often, since that is where a search decides most.
+        cuts = (torch.rand(len(rows), CUTS, generator=generator).to(device).square() * lengths[:, None]).long()
+        sums = sums[torch.arange(len(rows), device=device)[:, None], torch.cat([cuts, lengths[:, None] - 1], 1)]
         final, own = (network(prompts, sums) - targets[:, None, None]).square().unbind(-1)
-        return final * (lengths == world.max_length)[:, None], own.gather(1, lengths[:, None] - 1)[:, 0]
+        return final * (lengths == world.max_length)[:, None], own[:, -1]
 
     optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     with torch.enable_grad():
@@ -57,7 +61,7 @@ def fit(
             optimizer.param_groups[0]["lr"] = fitting.rate * min((step + 1) / 50, 1 - step / fitting.steps)
             final, own = errors(rows[torch.randint(len(rows), (fitting.batch,), generator=generator)].to(device))
             optimizer.zero_grad()
-            (final.mean() + 0.25 * own.mean()).backward()
+            (final.mean() + own.mean()).backward()
             nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimizer.step()
     network.requires_grad_(False)

@@ -58,8 +58,8 @@ class ValueNetwork(nn.Module):
         self.relevance = nn.Parameter(torch.ones(size))
         self.gate = nn.Linear(1, width)
         self.part = nn.Linear(size, 8)
-        self.prompt = nn.Linear(8 * shape.parts, hidden, bias=False)
-        self.prefix = nn.Linear((1 + shape.parts) * width, hidden)
+        self.prompt = nn.Linear(8 * shape.parts, hidden + (1 + shape.parts) * width, bias=False)
+        self.prefix = nn.Linear(2 * (1 + shape.parts) * width, hidden)
         self.head = nn.Sequential(
             nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, 2)
         )
@@ -74,7 +74,10 @@ class ValueNetwork(nn.Module):
 
     def forward(self, prompts: Tensor, sums: Tensor) -> Tensor:
         """Return the standardised final score and own score [B, K, 2], given sums of `terms` [B, K, ...]."""
-        return self.head(self.prefix(sums) + self.prompt(self.part(self._parts(prompts)).flatten(1))[:, None])
+        asked = self.prompt(self.part(self._parts(prompts)).flatten(1))[:, None]
+        shift, scale = asked.tensor_split([self.shape.hidden], -1)
+        # The product lets the prompt say what matters about each part, such as its being further left.
+        return self.head(self.prefix(torch.cat([sums, sums * scale], -1)) + shift)
 
     def lookup(self, keys: Tensor) -> Tensor:
         """Return the rows of `profiles` for pairs."""

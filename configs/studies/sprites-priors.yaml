@@ -3,5 +3,5 @@ description: Beam search in sprites with less and less help from a prior. The un
 base: {world: sprites, agent: beam, prompts: sprites-test, limit: 12}
 grid:
   env.prior: [conditional, unconditional, uniform]
-  budget: [1, 32, 128, 512]
+  budget: [1, 32, 256]
   seed: [0, 1, 2]
