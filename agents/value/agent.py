@@ -16,6 +16,7 @@ from soto_agents.saved import SavedAgent
 from soto_agents.value.network import ValueNetwork, ValueShape
 from soto_env.errors import SotoError
 from soto_env.search import Answer, Simulator, State
+from soto_env.search.randomness import normal
 from soto_env.tasks import Task
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -30,6 +31,7 @@ class Learned(SavedAgent):
         children: The candidates valued for each beam. It is at most the env's `num_candidates`, if that was given.
         trust: The weight of the prior's log-probability beside the standardised value. It keeps the search among
             sequences like those that the network has seen.
+        jitter: The noise added to each value. Without it, the samples of all seeds would be nearly the same.
     """
 
     name = "learned"
@@ -38,6 +40,7 @@ class Learned(SavedAgent):
     width: PositiveInt = 12
     children: PositiveInt = 16
     trust: NonNegativeFloat = 0.04
+    jitter: NonNegativeFloat = 0.1
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         saved = self._saved(simulator)
@@ -49,7 +52,7 @@ class Learned(SavedAgent):
         shape = ValueShape.parse(saved.info.network)
         network = load_network(Path(saved.policy), lambda: ValueNetwork(shape, saved.info.world), simulator.device)
         given = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else self.children
-        guide = _Guide(network, self.width, min(self.children, given), self.trust)
+        guide = _Guide(network, self.width, min(self.children, given), self.trust, self.jitter)
 
         def fits(guide: _Guide, count: int = 1) -> bool:
             return simulator.costs.in_units(count * guide.cost(simulator)) <= budget
@@ -80,6 +83,7 @@ class _Guide:
     width: int
     children: int
     trust: float
+    jitter: float
 
     def __call__(self, simulator: Simulator, beams: State) -> State:
         """Take each empty prefix to one complete sequence."""
@@ -92,6 +96,7 @@ class _Guide:
             values = self._values(simulator, seen, stem.tokens[:, :length], proposal.tokens)
             simulator.ledger.charge(stem.accounts, self.network.flops(length, self.children))
             merits = values + self.trust * (stem.logprobs[:, None] + proposal.logprobs)
+            merits = merits + self.jitter * normal(stem.keys, (self.children,))
             merits = merits.masked_fill(~proposal.mask[:, : self.children], -torch.inf).view(size, -1)
             # Where filtering leaves too few, a masked candidate stands in, and plays the first one again.
             best = merits.sort(descending=True, stable=True).indices[:, : self._kept(simulator, index)]

@@ -6,4 +6,4 @@ network: {parts: 4}  # The world embeds each of a prompt's four phrases on its o
 fitting: {steps: 6000, rate: 0.006}
 rounds:
   - {tasks: 8192, budget: 11}
-  - {tasks: 4096, budget: 11, settings: {width: 1, children: 16}}
+  - {tasks: 4096, budget: 11, settings: {width: 1, children: 16, trust: 0.02, jitter: 0}}

@@ -69,7 +69,7 @@ def test_a_network_trained_from_recordings_alone_guides_a_better_search(tmp_path
     monkeypatch.setattr(registry, "_build", None)
     config = SMALL | {"recordings": [str(tmp_path / "nodes")], "fitting": {"steps": 400, "rate": 0.01}}
     parse_training(config).run(tmp_path / "policy")
-    assert mean_score(make_agent(str(tmp_path / "policy"), trust=0), 4) > mean_score(BestOfN(), 64)
+    assert mean_score(make_agent(str(tmp_path / "policy"), trust=0, jitter=0), 4) > mean_score(BestOfN(), 64)
     with pytest.raises(SotoError, match="another version of the world"):
         make_agent(str(tmp_path / "policy")).search(Simulator(toy_world(24)), PROMPTS)
 
