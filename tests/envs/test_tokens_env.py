@@ -146,7 +146,7 @@ def test_prompts_are_drawn_by_seed_or_picked():
         ({"prompts": []}, "no prompts"),
         ({"prompts": ["a cat", " "]}, "not empty"),
         ({"prompts": ["a cat", "a dragon"]}, "dragon"),
-        ({"prompts": "a cat"}, "must be a list"),
+        ({"prompts": "a cat"}, "Prompts must be"),
         ({"autoreset_mode": "never"}, "autoreset_mode must be"),
     ],
 )
