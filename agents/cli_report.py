@@ -32,7 +32,7 @@ class Report:
 
     def run(self) -> None:
         from soto_env.evaluation.report import ReportOptions, render_report
-        from soto_env.evaluation.run_writer import write_whole
+        from soto_env.files import write_whole
 
         if not self.folders:
             raise SotoError("Name at least one folder of runs.")

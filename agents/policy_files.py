@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from soto_env.errors import SotoError
+from soto_env.files import replacing, write_whole
 from soto_env.models.checkpoint import empty_weights, load_weights, save_weights
 from soto_env.search import Simulator
 from soto_env.settings import Settings
@@ -91,8 +92,9 @@ class PolicyInfo(Settings):
 def save_policy(folder: Path, info: PolicyInfo, network: nn.Module, dtype: torch.dtype = torch.float32) -> None:
     """Write a policy into a folder. Each file is replaced whole or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / WEIGHTS, lambda draft: save_weights(network, draft, lambda key: [key], dtype=dtype))
-    write_whole(folder / DESCRIPTION, lambda draft: draft.write_text(info.model_dump_json(indent=2) + "\n", "utf-8"))
+    with replacing(folder / WEIGHTS) as draft:
+        save_weights(network, draft, lambda key: [key], dtype=dtype)
+    write_whole(folder / DESCRIPTION, [info.model_dump_json(indent=2).encode(), b"\n"])
 
 
 def read_policy_info(folder: Path) -> PolicyInfo:
@@ -118,10 +120,3 @@ def load_network(folder: Path, build: Callable[[], M], device: torch.device | st
     if not all(tensor.isfinite().all() for tensor in network.state_dict().values()):
         raise SotoError(f"{folder / WEIGHTS} holds weights that are not numbers.")
     return network
-
-
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` make a draft, and put it in the place of `path` once it is complete."""
-    draft = path.with_name(f".{path.name}.part")
-    write(draft)
-    draft.replace(path)

@@ -15,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from soto_agents.policy_files import WorldStamp, write_whole
+from soto_agents.policy_files import WorldStamp
 from soto_env.errors import SotoError
+from soto_env.files import write_whole
 from soto_env.search import Answer, Simulator
 from soto_env.settings import Settings
 
@@ -86,7 +87,7 @@ def record(folder: Path, simulator: Simulator, answers: Sequence[Answer], name: 
     )
     data = save({key: value.contiguous() for key, value in vars(batch).items()}, {"source": source.model_dump_json()})
     path = folder / f"{name or hashlib.sha256(data).hexdigest()[:24]}.safetensors"
-    write_whole(path, lambda draft: draft.write_bytes(data))
+    write_whole(path, [data])
 
 
 def check_recording(folder: Path, source: Source) -> None:

@@ -12,9 +12,10 @@ from soto_env.evaluation.curves import Curve, foresight_curves, scaling_curves
 from soto_env.evaluation.measurements import measure_foresight, measure_likelihoods
 from soto_env.evaluation.plots import PLOTS, draw_plots
 from soto_env.evaluation.run_folder import Run
-from soto_env.evaluation.run_writer import RunWriter, write_whole
+from soto_env.evaluation.run_writer import RunWriter
 from soto_env.evaluation.study_folder import INDEX, IndexEntry, StudyIndex, study_runs
 from soto_env.evaluation.tables import curve_records, curve_table, task_records, write_csv
+from soto_env.files import write_whole
 from soto_env.worlds.registry import forget_worlds
 
 REFERENCES = "references"

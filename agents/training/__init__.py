@@ -11,8 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
 
-from soto_agents.policy_files import write_whole
 from soto_env.errors import SotoError, suggest
+from soto_env.files import write_whole
 from soto_env.settings import Settings
 
 METHODS = {
@@ -66,7 +66,7 @@ class TrainConfig(Settings):
                     )
             elif any(folder.glob("[!.]*")):
                 raise SotoError(f"{folder} holds files that are not a training run. Choose another folder.")
-            write_whole(path, lambda draft: draft.write_text(json.dumps(settings, indent=2), encoding="utf-8"))
+            write_whole(path, [json.dumps(settings, indent=2).encode()])
             try:
                 yield
             finally:

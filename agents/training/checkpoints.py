@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from soto_agents.policy_files import WorldStamp, write_whole
+from soto_agents.policy_files import WorldStamp
 from soto_env.errors import SotoError
+from soto_env.files import write_whole
 
 CHECKPOINT = "checkpoint.safetensors"
 FORMAT_VERSION = "1"
@@ -25,7 +26,7 @@ def save_checkpoint(folder: Path, world: WorldStamp, network: nn.Module, optimiz
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
     metadata = {"format_version": FORMAT_VERSION, "world": world.model_dump_json(), "curve": json.dumps(curve)}
-    write_whole(folder / CHECKPOINT, lambda draft: save_file(tensors, draft, metadata))
+    write_whole(folder / CHECKPOINT, [save(tensors, metadata)])
 
 
 def load_checkpoint(folder: Path, world: WorldStamp, network: nn.Module, optimizer: Optimizer) -> Curve:

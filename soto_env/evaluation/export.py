@@ -6,7 +6,7 @@ from pathlib import Path
 
 from soto_env.errors import SotoError
 from soto_env.evaluation.run_folder import Run
-from soto_env.evaluation.run_writer import write_whole
+from soto_env.files import write_whole
 
 
 def export_geneval(run: Run, folder: str | Path) -> None:

@@ -24,6 +24,7 @@ from soto_env.evaluation.run_folder import (
     Run,
     tree_path,
 )
+from soto_env.files import write_whole
 
 LOCK = ".lock"
 ELSEWHERE = "Nothing was changed. Choose another folder, or remove this one."
@@ -172,16 +173,3 @@ def _lines_at(path: Path, starts: Sequence[int]) -> Iterator[bytes]:
         for start in starts:
             file.seek(start)
             yield file.readline()
-
-
-def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
-    """Write a file whole or not at all."""
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

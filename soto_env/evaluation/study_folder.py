@@ -15,7 +15,7 @@ from pydantic import Field
 
 from soto_env.errors import SotoError
 from soto_env.evaluation.run_folder import MANIFEST, Result, Run
-from soto_env.evaluation.run_writer import write_whole
+from soto_env.files import write_whole
 from soto_env.settings import Settings
 
 INDEX = "study.json"

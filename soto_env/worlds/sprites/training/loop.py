@@ -12,6 +12,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from soto_env.files import replacing
 from soto_env.worlds.sprites.training.muon import Muon
 
 M = TypeVar("M", bound=nn.Module)
@@ -97,9 +98,8 @@ def _optimizers(module: nn.Module) -> list[torch.optim.Optimizer]:
 
 def _save(path: Path, value: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    torch.save(value, partial)
-    partial.replace(path)
+    with replacing(path) as draft:
+        torch.save(value, draft)
 
 
 def _restore(path: Path, module: nn.Module, optimizers: list[torch.optim.Optimizer], device: str) -> int:
