@@ -76,7 +76,8 @@ class Benchmarks:
         return int(ours.world.dtype == torch.float32 and not all(row.agrees for row in rows))
 
     def _compare(self, preset: Preset, comparison: Comparison) -> list[Row]:
-        model, dtype, rows = comparison.ours.tokenizer, comparison.ours.world.dtype, []
+        model, dtype = comparison.ours.tokenizer, comparison.ours.world.dtype
+        rows: list[Row] = []
         comparison.warm_up()
         rate = comparison.clock.matmul_rate(dtype)
         print(f"\n{preset.title}, in {dtype}. A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")

@@ -131,25 +131,29 @@ class Reference:
         names = list(map(tuple, tokens.tolist()))
         if len(names) == 1 and names[0] in known:
             return [known[names[0]]]
-        pictures, prepare = [], self.tokenizer.decode
+        pictures, decode = [], self.tokenizer.decode
         for part, given in zip(
             tokens.split(self.batch), noise.expand(len(tokens), -1, -1, -1).split(self.batch), strict=True
         ):
-            self.tokenizer.decode = partial(_with_noise, prepare, given)
+            self.tokenizer.decode = partial(self._like_ours, decode, given)
             pictures += type(self.model).decode_tokens(self.model, part, timesteps=steps, guidance_scale=FLOW_GUIDANCE)
-        self.tokenizer.decode = prepare
+        self.tokenizer.decode = decode
         known.update(zip(names, pictures, strict=True))
         return pictures
+
+    def _like_ours(self, decode: Callable[..., Any], noise: Tensor, data_dict: dict[str, Any], **settings: Any) -> Any:
+        """Start from `noise`, and add half an 8-bit level, since they truncate pixels where we round."""
+        data, key = (
+            decode(data_dict | {"fixed_noise": list(noise.split(1))}, **settings),
+            self.tokenizer.image_write_key,
+        )
+        return data | {key: [image + 1 / 255 for image in data[key]]}
 
     def _greedy(self, tokens: Tensor, count: int, children: int = 1) -> Tensor:
         return self.model.generate_next_tokens(PROMPT, tokens, count, children, sample=False)[0]
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast("cuda", torch.bfloat16, enabled=self.device != "cpu")
-
-
-def _with_noise(decode: Callable[..., Any], noise: Tensor, data_dict: dict[str, Any], **settings: Any) -> Any:
-    return decode(data_dict | {"fixed_noise": list(noise.split(1))}, **settings)
 
 
 def _image_reward(folder: Path, device: str) -> Any:

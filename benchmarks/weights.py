@@ -125,7 +125,7 @@ def _verifier(shapes: Shapes, folder: Path) -> None:
     released = {
         re.sub(r"\.(blocks|layer)\.\d+\.", rf".\1.{layer}.", name)
         for name in load_file(GOLDEN / "imagereward-tiny" / "weights.safetensors")
-        for layer in range(blip.VISION["num_hidden_layers"])
+        for layer in range(len(network.vision.encoder.layers))  # BERT has no more.
     }
     torch.save(
         {name: state[own] for name in released if (own := blip.rename(name)) in state}, folder / "ImageReward.pt"
