@@ -11,6 +11,7 @@ from typing import Literal, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
+from soto_env.errors import SotoError
 from soto_env.tasks import Task
 
 
@@ -21,6 +22,10 @@ class Quality:
     steps: int = 20
     guidance: float = 7.5
     apg: bool = True
+
+    def __post_init__(self) -> None:
+        if not (self.steps >= 1 and self.guidance >= 0):
+            raise SotoError("A decode needs at least one flow step, and guidance of 0 or more.")
 
 
 class Detokenizer(Protocol):

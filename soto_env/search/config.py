@@ -64,13 +64,6 @@ class EnvSettings(Settings):
             raise ValueError("lengths must be positive and rising")
         return schedule
 
-    @field_validator("quality")
-    @classmethod
-    def _has_steps(cls, quality: Quality | None) -> Quality | None:
-        if quality and quality.steps < 1:
-            raise ValueError("a decode needs at least one step")
-        return quality
-
 
 def schedule_lengths(schedule: Schedule, max_length: int) -> tuple[int, ...]:
     """Return the prefix's length after each step. Every step adds a token, and only a list can end early."""

@@ -90,8 +90,6 @@ class Frontier:
             raise SotoError("SoTo/Search-v0 has nothing extra to observe: a policy previews or scores what it wants.")
         self.simulator, self.settings = simulator, settings
         self.preview = settings.preview or Quality(max(simulator.quality.steps // 4, 1), 1.0, False)
-        if self.preview.steps < 1:
-            raise SotoError(f"A preview needs at least one flow step, got {self.preview.steps}.")
         self.size, self.num_actions = settings.frontier_size, 3 * settings.frontier_size + 2
         self.max_steps = settings.max_steps or math.ceil(2 * settings.budget * (len(simulator.schedule) + 2))
         floats = [(name, np.float32) for name in ("logprobs", "scores", "previews", "parent_scores")]
@@ -134,6 +132,15 @@ class Frontier:
 
     def step(self, trees: Sequence[Tree], actions: np.ndarray) -> list[Tree]:
         """Return the trees after one action each. A masked action plays the first legal one."""
+        paid = [tree.flops for tree in trees]
+        try:
+            return self._step(trees, actions)
+        except BaseException:  # Old and new trees share their accounts, and a failed step must cost no budget.
+            for tree, flops in zip(trees, paid, strict=True):
+                tree.root.accounts[0].flops = flops
+            raise
+
+    def _step(self, trees: Sequence[Tree], actions: np.ndarray) -> list[Tree]:
         legal = self.legal(trees)
         actions = np.where(legal[np.arange(len(trees)), actions], actions, legal.argmax(1))
         trees = [replace(tree, nodes=tree.nodes.copy(), steps=tree.steps + 1) for tree in trees]
