@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -20,6 +21,7 @@ from soto_env.evaluation.run_writer import identity
 from soto_env.evaluation.runner import Batch, Evaluator, split_batches
 from soto_env.evaluation.running import InProcess, Pool, Progress, complete_run
 from soto_env.search import Simulator
+from soto_env.search.config import EnvSettings
 from soto_env.settings import Settings
 from soto_env.verifiers import parse_verifier
 
@@ -48,6 +50,12 @@ class RunConfig(Settings):
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     env: dict[str, Any] = {}  # noqa: RUF012
     agent: str = Field(default_factory=_best_agent)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        if misplaced := sorted(values.keys() & EnvSettings.model_fields.keys()):
+            raise SotoError(f"The setting {misplaced[0]!r} belongs under 'env', not at the top of the config.")
+        return super().parse(values)
 
     def build(self) -> tuple[SearchAgent, Simulator]:
         """Return the agent and its simulator, having checked the settings and loaded no model."""

@@ -1,10 +1,11 @@
 """Frozen, typed settings that reject unknown keys, and the YAML files that hold them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -27,15 +28,45 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            fault = error.errors()[0]
+            raise cls._refusal(error) from None
+
+    @classmethod
+    def _refusal(cls, error: ValidationError) -> SotoError:
+        fault = error.errors()[0]
         name = ".".join(part for part in fault["loc"] if isinstance(part, str) and part.isidentifier())
-        if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
-            key = str(fault["loc"][0])
-            raise SotoError(f"Unknown setting {key!r}. Nearest: {suggest(key, cls.model_fields) or 'none'}.")
+        if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            *parents, key = fault["loc"]
+            return _unknown(str(key), _names(cls, parents), name.rpartition(".")[0] if parents else "")
         if fault["type"] == "missing":
-            raise SotoError(f"The setting {name!r} is missing.")
-        reason = fault["msg"].removeprefix("Value error, ")
-        raise SotoError(f"Bad {name or 'settings'} {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}.")
+            return SotoError(f"The setting {name!r} is missing.")
+        reason = fault["msg"].removeprefix("Value error, ").removesuffix(".")
+        return SotoError(f"Bad {name or 'settings'} {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}.")
+
+
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a misspelt keyword, where the known ones belong to several takers."""
+    for key in given:
+        if key not in known:
+            raise _unknown(key, known)
+
+
+def _unknown(key: str, known: Iterable[str], parent: str = "") -> SotoError:
+    place = f" under {parent!r}" if parent else ""
+    return SotoError(f"Unknown setting {key!r:.80}{place}. Nearest: {suggest(key, known) or 'none'}.")
+
+
+def _names(kind: Any, path: Sequence[str | int]) -> list[str]:
+    """Return the settings that a type takes at a fault's location. Indices and keys of mappings are passed over."""
+    if is_dataclass(kind):
+        kinds: dict[str, Any] = {field.name: field.type for field in fields(kind)}
+    elif hasattr(kind, "model_fields"):
+        kinds = {name: field.annotation for name, field in kind.model_fields.items()}
+    else:
+        return [name for part in get_args(kind) for name in _names(part, path)]
+    for place, part in enumerate(path):
+        if part in kinds:
+            return _names(kinds[str(part)], path[place + 1 :])
+    return list(kinds)
 
 
 def shipped_configs(kind: str) -> dict[str, Path]:

@@ -20,6 +20,8 @@ from soto_env.evaluation.prompts import Prompts, load_tasks
 from soto_env.search import Simulator, State
 from soto_env.search.decoding import to_pixels
 from soto_env.search.randomness import as_seeds, choose, derive_seeds
+from soto_env.search.simulator import KEYWORDS
+from soto_env.settings import check_names
 from soto_env.tasks import Task
 
 MAX_ROWS = 65_536
@@ -56,6 +58,8 @@ class _Episodes(Rows[S]):
 class BatchedEnv(Planning, VectorEnv, Generic[S]):
     """`num_envs` episodes in one batch, with one set of models. A subclass says how rows start and advance."""
 
+    _keywords: tuple[str, ...] = (*KEYWORDS, "num_envs", "prompts", "autoreset_mode", "render_mode")
+
     def __init__(
         self,
         num_envs: int = 1,
@@ -64,6 +68,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         render_mode: str | None = None,
         **keywords: Any,
     ) -> None:
+        check_names(keywords, self._keywords)
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ROWS:
             raise SotoError(f"num_envs must be from 1 to {MAX_ROWS:,}, got {num_envs!r}.")
         if render_mode not in (None, "rgb_array"):

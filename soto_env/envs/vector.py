@@ -68,6 +68,8 @@ class TokensVectorEnv(BatchedEnv[State]):
 class SearchVectorEnv(BatchedEnv[np.ndarray]):
     """`num_envs` episodes of `SearchEnv`, which documents them."""
 
+    _keywords = (*BatchedEnv._keywords, *FrontierSettings.model_fields)
+
     def __init__(self, num_envs: int = 1, **keywords: Any) -> None:
         self.settings, others = FrontierSettings.split(keywords)
         super().__init__(num_envs, **others)

@@ -16,6 +16,8 @@ Prompts = str | Path | Sequence[str | Task]
 
 def load_tasks(prompts: Prompts) -> Sequence[Task]:
     """Return the tasks of a list, a named set, a prompt file, or a local copy of a benchmark."""
+    if not isinstance(prompts, str | Path | Iterable):
+        raise SotoError(f"Prompts must be a list, a file or a named set, got {prompts!r:.80}.")
     if not isinstance(prompts, str | Path):
         return [task if isinstance(task, Task) else Task(task) for task in prompts]
     if prompts in SPRITES_SETS:

@@ -21,12 +21,14 @@ from soto_env.search.ledger import Account, Costs, Ledger
 from soto_env.search.randomness import as_seeds, mix, prompt_key
 from soto_env.search.scoring import Scorer, Scores
 from soto_env.search.state import Batch, Proposal, State, join, merge
+from soto_env.settings import check_names
 from soto_env.tasks import Task
 from soto_env.worlds import World, load_world
 from soto_env.worlds.memory import Memory
 from soto_env.worlds.world import VerifierSpec
 
 MAX_PROMPT_CHARACTERS = 10_000
+KEYWORDS = ("world", "verifier", "device", *EnvSettings.model_fields)
 
 B = TypeVar("B", bound=Batch)
 Actions = Tensor | np.ndarray | Sequence[int]
@@ -42,11 +44,13 @@ class Simulator:
 
     def __init__(
         self,
+        /,
         world: str | Path | World = "sprites",
         verifier: VerifierSpec | None = None,
         device: str | torch.device | None = None,
         **keywords: Any,
     ) -> None:
+        check_names(keywords, KEYWORDS)
         self.world = load_world(world, device)
         self.device = self.world.device
         self.settings = EnvSettings.parse(self.world.config.env | keywords)
@@ -249,7 +253,10 @@ class Simulator:
 
     def check_actions(self, actions: Actions, rows: int, count: int | None = None) -> np.ndarray:
         """Return `actions` as int64 [rows], or raise `SotoError`. `count` is the size of another action space."""
-        values = _host(actions) if isinstance(actions, Tensor) else np.asarray(actions)
+        try:
+            values = _host(actions) if isinstance(actions, Tensor) else np.asarray(actions)
+        except ValueError:
+            raise SotoError(f"Expected integer actions of shape [{rows}], got {actions!r:.80}.") from None
         count = count or self.settings.num_actions
         if values.shape != (rows,) or values.dtype.kind not in "iu":
             raise SotoError(f"Expected integer actions of shape [{rows}], got {values.dtype} {list(values.shape)}.")

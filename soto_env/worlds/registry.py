@@ -67,9 +67,12 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=device).device
+        found = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:  # Each backend fails in its own way.
         raise SotoError(f"The device {str(device)!r} is not available here. Try 'cpu'.") from error
+    if found.type == "meta":
+        raise SotoError("The device 'meta' computes nothing. Try 'cpu'.")
+    return found
 
 
 def _find(world: str | Path) -> Path:
