@@ -1,11 +1,13 @@
 """What agents share: settings with a world's defaults, sizing from a budget, and the record of a search."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from soto_agents.recordings import Source, check_recording, record
@@ -30,18 +32,31 @@ class SearchAgent(Settings):
     env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     record: str | None = None
 
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise SotoError(f"For the agent {type(self).__name__}: {self._refusal(error)}") from None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**values)
+
     def search(self, env: Any, tasks: Iterable[Task | str], budget: float = 64, seed: int = 0) -> list[Answer]:
         """Answer each task within `budget`. `env` is a `Simulator` or one of our envs, whose episode is left alone."""
         check_budget(budget)
-        if isinstance(tasks, str):
-            raise SotoError("Expected a list of prompts, got one string.")
-        simulator = env if isinstance(env, Simulator) else env.unwrapped.simulator
+        if isinstance(tasks, str | Task):
+            raise SotoError(f"Expected a list of prompts, got one {'string' if isinstance(tasks, str) else 'task'}.")
+        simulator = getattr(getattr(env, "unwrapped", None), "simulator", env)
+        if not isinstance(simulator, Simulator):
+            raise SotoError(f"Expected a Simulator, or an env from gym.make or gym.make_vec, got {env!r:.80}.")
         given = [task if isinstance(task, Task) else Task(task) for task in tasks]
         simulator.prepare(given)
         agent = self.parse(self.defaults(simulator) | self.model_dump(exclude_unset=True))
         suited = {key: value for key, value in agent.env.items() if key not in simulator.keywords}
         simulator = simulator.variant(**suited)
         if self.record:  # A folder that cannot take the nodes should not cost a search.
+            Path(self.record).mkdir(parents=True, exist_ok=True)
             check_recording(Path(self.record), Source.of(simulator, given[0].prompt))
         with torch.no_grad():
             answers = agent.solve(simulator, given, budget, seed)
@@ -101,8 +116,8 @@ class Trace:
 
 def check_budget(budget: float) -> None:
     """Refuse a budget that cannot buy one answer."""
-    if not 1 <= budget <= MAX_BUDGET:
-        raise SotoError(f"The budget must be from 1, the cost of one sample, to {MAX_BUDGET:,}; got {budget}.")
+    if not isinstance(budget, Real) or not 1 <= budget <= MAX_BUDGET:
+        raise SotoError(f"The budget must be from 1, the cost of one sample, to {MAX_BUDGET:,}; got {budget!r}.")
 
 
 def largest(fits: Callable[[int], bool], low: int, high: int) -> int:

@@ -71,6 +71,7 @@ class Nodes:
 def record(folder: Path, simulator: Simulator, answers: Sequence[Answer], name: str | None = None) -> None:
     """Add the answers' traces to a recording. By default the file is named by its hash, so a repeat adds nothing."""
     source = Source.of(simulator, answers[0].task.prompt)
+    folder.mkdir(parents=True, exist_ok=True)
     check_recording(folder, source)
     nodes = [(owner, node) for owner, answer in enumerate(answers) for node in answer.trace]
     size = source.world.max_length
@@ -91,8 +92,7 @@ def record(folder: Path, simulator: Simulator, answers: Sequence[Answer], name: 
 
 
 def check_recording(folder: Path, source: Source) -> None:
-    """Create the folder, or refuse one that holds nodes from another world or verifier."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Refuse a folder that holds nodes from another world or verifier."""
     if first := next(folder.glob(PATTERN), None):
         _read(first)[0].check(source, folder)
 

@@ -24,6 +24,7 @@ class SavedAgent(SearchAgent):
     @classmethod
     def open(cls, folder: str | Path, **settings: Any) -> Self:
         """Return the agent for a policy's folder."""
+        read_policy_info(Path(folder))
         digest = hashlib.sha256((Path(folder) / WEIGHTS).read_bytes()).hexdigest()
         return cls.parse(settings | {"policy": str(folder), "sha256": digest})
 

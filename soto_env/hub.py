@@ -69,7 +69,7 @@ def fetch_file(source: str | Path, file: File, *, licence: str | None = None, sh
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a model's JSON settings."""
+    """Read a JSON file of settings."""
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

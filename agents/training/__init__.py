@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt
 
 from soto_env.errors import SotoError, suggest
 from soto_env.files import write_whole
+from soto_env.hub import read_json
 from soto_env.settings import Settings
 
 METHODS = {
@@ -59,7 +60,7 @@ class TrainConfig(Settings):
             raise SotoError(f"Another command is training in {folder}.") from None
         with lock:
             if path.exists():
-                earlier = json.loads(path.read_bytes())
+                earlier = read_json(path)
                 for key in (key for key in settings if key not in may_change and settings[key] != earlier.get(key)):
                     raise SotoError(
                         f"{folder} holds a run with {key} {earlier.get(key)}, not {settings[key]}. Choose another."

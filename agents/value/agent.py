@@ -27,7 +27,7 @@ class Learned(SavedAgent):
 
     Attributes:
         policy: The network's folder, by default the one shipped for the world.
-        width: The beams behind each sample.
+        width: The beams behind each sample, at most `children`.
         children: The candidates valued for each beam. It is at most the env's `num_candidates`, if that was given.
         trust: The weight of the prior's log-probability beside the standardised value. It keeps the search among
             sequences like those that the network has seen.
@@ -67,7 +67,7 @@ class Learned(SavedAgent):
 
     def _saved(self, simulator: Simulator) -> Self:
         if self.policy:
-            return self
+            return self if self.sha256 else self.open(self.policy)
         name = simulator.world.config.name
         if name not in (shipped := {folder.name: folder for folder in SHIPPED.iterdir()}):
             raise SotoError(

@@ -31,8 +31,7 @@ def fit(
     nodes: Nodes, world: WorldStamp, shape: ValueShape, fitting: Fitting, seed: int, device: torch.device
 ) -> tuple[ValueNetwork, float | None]:
     """Return a new network, and the share of the variance of scores that it explains on held-out prompts."""
-    if world.prompt_features % shape.parts:
-        raise SotoError(f"The prompts' {world.prompt_features} features cannot be cut into {shape.parts} equal parts.")
+    shape.check(world)
     if not (nodes.lengths == world.max_length).any():
         raise SotoError(f"The recordings hold no complete sequence of {world.max_length} tokens, so no final score.")
     generator = Generator().manual_seed(seed)

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from soto_agents.policy_files import WorldStamp
+from soto_env.errors import SotoError
 from soto_env.settings import Settings
 
 
@@ -26,6 +27,11 @@ class ValueShape(Settings):
     width: PositiveInt = 32
     hidden: PositiveInt = 128
     words: PositiveInt = 8192
+
+    def check(self, world: WorldStamp) -> None:
+        """Refuse a world whose prompts this shape cannot read."""
+        if world.prompt_features % self.parts:
+            raise SotoError(f"A prompt's {world.prompt_features} features do not make {self.parts} equal 'parts'.")
 
 
 class ValueNetwork(nn.Module):

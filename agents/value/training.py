@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from soto_agents.base import SearchAgent, check_budget
 from soto_agents.best_of_n import BestOfN
 from soto_agents.policy_files import DESCRIPTION, PolicyInfo, read_policy_info, save_policy
-from soto_agents.recordings import read_recordings, record
+from soto_agents.recordings import Source, check_recording, read_recordings, record
 from soto_agents.training import Progress, TrainConfig
 from soto_agents.value.agent import Learned
 from soto_agents.value.fitting import Fitting, fit
@@ -19,8 +19,10 @@ from soto_agents.value.network import ValueShape
 from soto_env.errors import SotoError
 from soto_env.evaluation.prompts import load_tasks
 from soto_env.search import Simulator
+from soto_env.search.config import EnvSettings
 from soto_env.search.randomness import as_seeds, derive_seeds
 from soto_env.settings import Settings
+from soto_env.tasks import Task
 from soto_env.worlds.registry import pick_device
 
 BATCH = 64  # Tasks in one file of the recording, which is the most that an interruption loses.
@@ -54,13 +56,36 @@ class ValueConfig(TrainConfig):
         stages: list[Round | None] = [*([None] if self.recordings else []), *self.rounds]
         if not stages:
             raise SotoError("Training a value network needs 'recordings' to learn from, or 'rounds' of searches.")
-        for stage in self.rounds:
-            check_budget(stage.budget)
+        self._check(stages)
         with self.claim(folder):
             figures = read_policy_info(folder).training["stages"] if (folder / DESCRIPTION).exists() else []
             for index in range(len(figures), len(stages)):
                 figures = [*figures, self._stage(folder, index, stages, figures, progress or (lambda *_: None))]
         return figures[-1] | {"seconds": sum(stage["seconds"] for stage in figures)}
+
+    def _check(self, stages: Sequence[Round | None]) -> None:
+        """Refuse now what would otherwise fail after a round of searches, whose settings then bind the folder."""
+        EnvSettings.parse(self.env)
+        as_seeds([self.seed])
+        for index, stage in enumerate(stages):
+            if stage:
+                check_budget(stage.budget)
+                (Learned if index else BestOfN).parse(stage.settings)
+        if not self.rounds:
+            return
+        simulator, tasks = self._searching()
+        source = Source.of(simulator, tasks[0].prompt)
+        self.network.check(source.world)
+        for folder in map(Path, self.recordings):
+            check_recording(folder, source)
+        if not self.recordings and simulator.schedule[-1] < source.world.max_length:
+            raise SotoError(f"The schedule must reach {source.world.max_length} tokens, to give final scores.")
+
+    def _searching(self) -> tuple[Simulator, Sequence[Task]]:
+        simulator = Simulator(self.world, self.verifier, self.device, **self.env)
+        tasks = load_tasks(self.prompts or simulator.world.config.prompts)
+        simulator.prepare(tasks)
+        return simulator, tasks
 
     def _stage(
         self, folder: Path, index: int, stages: Sequence[Round | None], earlier: list[Any], progress: Progress
@@ -86,9 +111,7 @@ class ValueConfig(TrainConfig):
         return figures
 
     def _record(self, agent: SearchAgent, stage: Round, index: int, folder: Path, progress: Progress) -> None:
-        simulator = Simulator(self.world, self.verifier, self.device, **self.env)
-        tasks = load_tasks(self.prompts or simulator.world.config.prompts)
-        simulator.prepare(tasks)
+        simulator, tasks = self._searching()
         seed = derive_seeds(as_seeds([self.seed]), index)
         order = torch.randperm(len(tasks), generator=torch.Generator().manual_seed(int(seed))).tolist()
         size = min(BATCH, len(tasks))  # A prompt that stood twice in a batch would get the same search twice.
