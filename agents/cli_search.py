@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -26,13 +27,20 @@ class Search(RunOptions):
     def run(self) -> None:
         from soto_env.evaluation.runner import draw_answers, save_image
         from soto_env.evaluation.search_picture import draw_search
+        from soto_env.images import read_image
 
         config = self.resolve()
         agent, simulator = config.build()
-        if self.reference is not None and not self.reference.is_file():
-            raise SotoError(f"The reference image {self.reference} does not exist.")
+        if self.reference is not None:
+            if not self.reference.is_file():
+                raise SotoError(f"The reference image {self.reference} does not exist.")
+            read_image(self.reference)
         task = Task(self.prompt, reference=self.reference)
         simulator.prepare([task])
+        if self.reference is not None:
+            with suppress(SotoError):  # A verifier that compares with a reference refuses a task without one.
+                simulator.prepare([self.prompt])
+                print("This verifier needs no --reference. To search towards it, use --verifier dino.", file=sys.stderr)
         if self.out is not None:
             self.make_folder("")  # A folder that cannot be made should not cost a search.
 
