@@ -60,11 +60,12 @@ def resize(images: Tensor, height: int, width: int, interpolation: Interpolation
 
     Pillow 13 takes the height first for some tall images, unlike the releases that the models were made with.
     """
-    pixels = _bytes(images)
+    # Many values fall exactly on a half, where float32 would round differently on each processor. MPS has no float64.
+    pixels = _bytes(images).to(torch.float32 if images.is_mps else torch.float64)
     for size in (pixels.shape[-2], width), (height, width):
         if size != pixels.shape[-2:]:
-            pixels = F.interpolate(pixels, size, mode=interpolation, antialias=True).round_().clamp_(0, 255)
-    return pixels / 255
+            pixels = F.interpolate(pixels, size, mode=interpolation, antialias=True).add_(0.5).floor_().clamp_(0, 255)
+    return pixels.float() / 255
 
 
 def normalize(images: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
