@@ -1,6 +1,5 @@
 """A trained network as a folder: `policy.json` says what it is and for which world, `policy.safetensors` holds it."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import nn
 
 from soto_env.errors import SotoError
 from soto_env.files import replacing, write_whole
+from soto_env.hub import read_json
 from soto_env.models.checkpoint import empty_weights, load_weights, save_weights
 from soto_env.search import Simulator
 from soto_env.settings import Settings
@@ -102,10 +102,9 @@ def read_policy_info(folder: Path) -> PolicyInfo:
     path = folder / DESCRIPTION
     if not path.is_file():
         raise SotoError(f"{folder} is not a policy: a folder with {DESCRIPTION} and {WEIGHTS}, as `soto train` writes.")
+    values = read_json(path)
     try:
-        values = json.loads(path.read_bytes())
-        version = values.get("format_version") if isinstance(values, dict) else None
-        if version != FORMAT_VERSION:
+        if (version := values.get("format_version")) != FORMAT_VERSION:
             raise SotoError(f"its format version is {version!r:.20}, and this package reads {FORMAT_VERSION}.")
         return PolicyInfo.parse(values)
     except ValueError as error:

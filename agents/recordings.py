@@ -124,6 +124,24 @@ def _read(path: Path) -> tuple[Source, Nodes]:
                 raise SotoError(f"its format version is {version!r:.20}, and this package reads {FORMAT_VERSION}.")
             tensors = {field.name: file.get_tensor(field.name) for field in fields(Nodes)}
         widened = {key: value if value.is_floating_point() else value.long() for key, value in tensors.items()}
-        return Source.parse(values), Nodes(**widened)
+        source, nodes = Source.parse(values), Nodes(**widened)
+        if not _suits(nodes, source.world):
+            raise SotoError("its tensors do not fit each other or their world.")
+        return source, nodes
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise SotoError(f"Cannot read {path} as part of a recording: {error}") from error
+
+
+def _suits(nodes: Nodes, world: WorldStamp) -> bool:
+    rows, tasks, ids = len(nodes.scores), len(nodes.prompts), len(nodes.ids)
+    shapes = {
+        "prompts": (tasks, world.prompt_features),
+        "tokens": (rows, world.max_length),
+        "ids": (ids,),
+        "features": (ids, world.token_features),
+    }
+    ends = {"owners": tasks, "tokens": world.vocab_size, "lengths": world.max_length + 1, "ids": world.vocab_size}
+    tensors = vars(nodes)
+    return all(
+        tensor.shape == shapes.get(name, (rows,)) and tensor.isfinite().all() for name, tensor in tensors.items()
+    ) and all(((tensors[name] >= 0) & (tensors[name] < end)).all() for name, end in ends.items())

@@ -72,7 +72,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON file of settings."""
     try:
         values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SotoError(f"Cannot read {path}: {error}") from error
     if not isinstance(values, dict):
         raise SotoError(f"{path} must hold a JSON object.")

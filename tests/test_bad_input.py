@@ -5,10 +5,16 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load, save_file
 from toy_world import PROMPTS, ToyVerifier, toy_world
 
 from soto_agents import Beam, BestOfN, Learned, make_agent
 from soto_agents.cli import main
+from soto_agents.policies.grounding import ground
+from soto_agents.policies.tokens import TokenPolicy
+from soto_agents.policy_files import WorldStamp
+from soto_agents.recordings import read_recordings
 from soto_agents.run_config import RunConfig
 from soto_agents.training import parse_training
 from soto_env import Simulator, SotoError, Task
@@ -73,6 +79,44 @@ def test_a_damaged_training_folder_is_named_and_kept(tmp_path, text):
     with pytest.raises(SotoError, match=r"config\.json"):
         parse_training({"method": "value", "recordings": ["nodes"]}).run(tmp_path)
     assert (tmp_path / "config.json").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ppo": {"n_steps": 10**10}}, "limit is 1,000,000"),
+        ({"ppo": {"learning_rate": 1e30}}, "Bad ppo.learning_rate"),
+        ({"env_id": "SoTo/Search-v0", "env": {"budgt": 3}}, "Nearest: 'budget'"),
+    ],
+)
+def test_ppo_refuses_before_it_loads(tmp_path, settings, message):
+    with pytest.raises(SotoError, match=message):
+        parse_training({"method": "ppo"} | settings).run(tmp_path)
+
+
+def test_grounding_takes_the_largest_seed():
+    simulator = Simulator(toy_world())
+    network = TokenPolicy(WorldStamp.of(simulator, PROMPTS[0]))
+    ground(network, simulator, simulator.prepare(PROMPTS), 4, 2**64 - 1)
+    assert network.token_keys.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("scores", lambda x: x * float("nan")), ("owners", lambda x: x + 99), ("tokens", lambda x: x[:, :3].contiguous())],
+)
+def test_an_inconsistent_recording_is_named(tmp_path, name, damage):
+    path = next((VALUE.parent / "recording-v1").glob("*.safetensors"))
+    tensors = load(path.read_bytes())
+    save_file(tensors | {name: damage(tensors[name])}, tmp_path / path.name, safe_open(path, "pt").metadata())
+    with pytest.raises(SotoError, match="do not fit"):
+        read_recordings([tmp_path])
+
+
+def test_a_policy_file_nested_without_end_is_named(tmp_path):
+    (tmp_path / "policy.json").write_text("[" * 100_000)
+    with pytest.raises(SotoError, match=r"Cannot read .*policy\.json"):
+        make_agent(str(tmp_path))
 
 
 def test_a_network_named_in_the_settings_is_pinned_like_one_named_as_the_agent():

@@ -6,7 +6,7 @@ import torch
 
 from soto_agents.policies.tokens import TokenPolicy
 from soto_env.search import Simulator
-from soto_env.search.randomness import derive_seeds
+from soto_env.search.randomness import as_seeds, derive_seeds
 from soto_env.tasks import Task
 
 BATCH = 256
@@ -33,7 +33,7 @@ def ground(network: TokenPolicy, simulator: Simulator, tasks: Sequence[Task], ep
     sums, weights = prompts.new_zeros(vocab_size, prompts.shape[1]), prompts.new_zeros(vocab_size, 1)
     for turns in torch.arange(episodes).split(size) if episodes else ():
         rows = turns % len(tasks)
-        state = simulator.start([tasks[row] for row in rows], derive_seeds(torch.tensor(seed), turns))
+        state = simulator.start([tasks[row] for row in rows], derive_seeds(as_seeds([seed]), turns))
         proposed = prompts.new_zeros(len(rows), vocab_size)
         for _ in simulator.schedule:
             proposal = simulator.propose(state)

@@ -32,7 +32,9 @@ from soto_env.search import Simulator
 from soto_env.search.config import EnvSettings
 from soto_env.search.frontier import FrontierSettings
 from soto_env.search.randomness import as_seeds, derive_seeds
-from soto_env.settings import Settings
+from soto_env.settings import Settings, check_names
+
+MAX_ROLLOUT = 1_000_000
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -43,7 +45,7 @@ class Hyperparameters(Settings):
     n_steps: PositiveInt = 16
     batch_size: Annotated[int, Field(ge=2)] = 128
     n_epochs: PositiveInt = 4
-    learning_rate: PositiveFloat = 2e-3
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 2e-3
     gamma: Share = 1.0
     gae_lambda: Share = 0.9
     clip_range: PositiveFloat = 0.2
@@ -86,9 +88,13 @@ class _Training:
     def __init__(self, config: PPOConfig, folder: Path, progress: Progress) -> None:
         """Check the settings and the prompts."""
         self.config, self.folder, self.progress = config, folder, progress
+        if config.num_envs * config.ppo.n_steps > MAX_ROLLOUT:
+            raise SotoError(f"An update holds 'num_envs' times 'n_steps' steps, and the limit is {MAX_ROLLOUT:,}.")
         if config.num_envs * config.ppo.n_steps % config.ppo.batch_size == 1:
             raise SotoError("This 'batch_size' leaves a batch of one step, whose advantage cannot be normalised.")
         self.searches = config.env_id == "SoTo/Search-v0"
+        if self.searches:
+            check_names(config.env | config.rollout_env, [*EnvSettings.model_fields, *FrontierSettings.model_fields])
         self.shape = (SearchShape if self.searches else TokenShape).parse(config.network)
         self.frontier: FrontierSettings | None
         self.frontier, self.env = FrontierSettings.split(config.env) if self.searches else (None, config.env)

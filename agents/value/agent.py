@@ -49,6 +49,8 @@ class Learned(SavedAgent):
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
         saved = self._saved(simulator)
         saved.check_world(simulator, tasks[0].prompt)
+        if saved.info.kind != "value":
+            raise SotoError(f"The policy {saved.policy} is not a value network. Pass its folder as the agent.")
         shape = ValueShape.parse(saved.info.network)
         network = load_network(Path(saved.policy), lambda: ValueNetwork(shape, saved.info.world), simulator.device)
         given = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else self.children

@@ -3,9 +3,11 @@
 Shapes: B prefixes of up to N tokens with F features each, K candidates, prompts of M parts with E numbers each.
 """
 
+from typing import Annotated
+
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
 from soto_agents.policy_files import WorldStamp
@@ -23,10 +25,10 @@ class ValueShape(Settings):
         words: The most (position, token) pairs that get a profile and a vector of their own.
     """
 
-    parts: PositiveInt = 1
-    width: PositiveInt = 32
-    hidden: PositiveInt = 128
-    words: PositiveInt = 8192
+    parts: Annotated[int, Field(ge=1, le=4096)] = 1
+    width: Annotated[int, Field(ge=1, le=4096)] = 32
+    hidden: Annotated[int, Field(ge=1, le=4096)] = 128
+    words: Annotated[int, Field(ge=1, le=100_000_000)] = 8192
 
     def check(self, world: WorldStamp) -> None:
         """Refuse a world whose prompts this shape cannot read."""
