@@ -27,4 +27,4 @@ grid:
     siglip (open_clip): {verifier: {name: siglip, model: timm/ViT-B-16-SigLIP}}
     grounded (OWL-ViT): {verifier: {name: grounded, model: google/owlvit-base-patch32}}
   budget: [1, 6.5]
-  seed: [0]
+  seed: [0, 1, 2]
