@@ -13,8 +13,8 @@ from benchmarks.ours import Ours, quality
 from benchmarks.presets import PRIOR_GUIDANCE, PRIOR_ROWS, Preset, Search
 from benchmarks.reference import Outputs, Remote
 
-# The largest difference in float32. The reference truncates pixels to 8 bits before it scores them, and we round.
-TOLERANCES = {"latents": 1e-3, "pixels": 1e-3, "scores": 0.02, "tokens": 0}
+# The largest difference in float32. A pixel that rounds to another 8-bit level moves a score.
+TOLERANCES = {"latents": 1e-3, "pixels": 1e-3, "scores": 2e-3, "tokens": 0}
 
 
 @dataclass(frozen=True)
