@@ -50,3 +50,19 @@ def test_the_demo_draws_its_prompt(tmp_path, monkeypatch):
     assert main(args) == 0
     (image,) = Path().rglob("best.png")
     assert load_world().judge.judge(read_image(image)[None], [Task(args[1])])[0].correct
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/agents.md", "docs/learned.md", "docs/training.md"])
+def test_commands_for_sprites_run_in_order_at_a_small_size(name, tmp_path, monkeypatch):
+    smaller = {
+        "eval": ["--limit", "2"],
+        "value": ["--set", "fitting.steps=2", "rounds=[{tasks: 2, budget: 4}]"],
+        "ppo-tokens": ["--set", "steps=16", "num_envs=2", "grounding=16", "held_out=2", "ppo.batch_size=16"],
+    }
+    monkeypatch.chdir(tmp_path)
+    for args in (args for args in commands(ROOT / name) if "--world" not in args):
+        if "--set" in args:
+            args.insert(args.index("--set") + 1, "fitting.steps=2")
+        else:
+            args += smaller.get(args[2] if args[0] == "train" else args[0], [])
+        assert main(args) == 0, args

@@ -9,6 +9,8 @@ import torch
 from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from hypothesis import given
+from hypothesis import strategies as st
 from toy_world import PROMPTS, ToyVerifier, toy_world
 
 from soto_env import SotoError
@@ -195,3 +197,23 @@ def test_global_state_is_left_alone():
 def test_importing_the_packages_and_the_cli_does_not_import_torch():
     code = "import sys, soto_env, soto_agents.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 2), min_size=3, max_size=3)), max_size=9))
+def test_any_mix_of_steps_and_partial_resets_equals_a_fresh_replay(moves):
+    keywords = {"world": toy_world(), "num_candidates": 3}
+    envs = gym.make_vec("SoTo/Tokens-v0", num_envs=3, **keywords)
+    observation, _ = envs.reset(seed=0)
+    for is_reset, values in moves:
+        if is_reset and any(values):
+            observation, _ = envs.reset(options={"reset_mask": np.array(values) > 0})
+        else:
+            observation, *_ = envs.step(np.array(values))
+    state = envs.unwrapped.state
+    for row, task in enumerate(state.tasks):
+        env = gym.make("SoTo/Tokens-v0", prompts=[task], **keywords)
+        replayed, _ = env.reset(seed=int(state.seeds[row]))
+        for action in state.actions[row][state.actions[row] >= 0].tolist():
+            replayed, *_ = env.step(action)
+        for key, value in replayed.items():
+            np.testing.assert_allclose(observation[key][row], value, atol=1e-6, err_msg=key)
