@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -155,7 +156,7 @@ def _task(fields: Mapping[str, Any], path: Path) -> Task:
     image = (path.parent / Path(reference).expanduser()).resolve() if reference else None
     if image and not image.is_file():
         raise SotoError(f"The reference image {image} does not exist.")
-    return Task(prompt.replace("\xa0", " "), reference=image, tag=tag or None)
+    return Task(unicodedata.normalize("NFC", prompt).replace("\xa0", " "), reference=image, tag=tag or None)
 
 
 @contextmanager

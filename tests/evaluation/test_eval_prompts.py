@@ -27,6 +27,7 @@ RESAVED = {
     "as it is": lambda text: text,
     "Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "old Mac": lambda text: text.replace("\n", "\r"),
+    "decomposed accents": lambda text: text.replace("é", "e\u0301"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n").rstrip(),
     "from a web page": lambda text: "```\n" + text.replace("red car", "red\xa0car") + "```\n",
 }
