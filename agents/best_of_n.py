@@ -26,9 +26,7 @@ class BestOfN(SearchAgent):
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
         costs, end = simulator.costs, simulator.schedule[-1]
         each = float(costs.prior(0, end) + costs.score(end))
-        # The last bound only binds when samples are nearly free, as under a verifier that needs no decode.
-        count = largest(lambda n: costs.in_units(n * each) <= budget, 1, self.samples or int(64 * budget))
-        return best_of(count, simulator, tasks, seed)
+        return best_of(affordable(simulator, each, budget, self.samples), simulator, tasks, seed)
 
 
 class Direct(SearchAgent):
@@ -38,6 +36,12 @@ class Direct(SearchAgent):
 
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
         return best_of(1, simulator, tasks, seed)
+
+
+def affordable(simulator: Simulator, flops: float, budget: float, most: int | None = None) -> int:
+    """Return how many samples of this cost the budget buys, from 1 to `most`."""
+    # The default bound only binds when samples are nearly free, as under a verifier that needs no decode.
+    return largest(lambda n: simulator.costs.in_units(n * flops) <= budget, 1, most or int(64 * budget))
 
 
 def best_of(count: int, simulator: Simulator, tasks: Sequence[Task], seed: int) -> list[Answer]:

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import PositiveInt
 
-from soto_agents.base import largest
-from soto_agents.best_of_n import best_drawn
+from soto_agents.best_of_n import affordable, best_drawn
 from soto_agents.policies.search import SearchPolicy, SearchShape
 from soto_agents.policies.tokens import TokenPolicy, TokenShape
 from soto_agents.policy_files import load_network
@@ -50,8 +49,7 @@ class TokenPolicyAgent(SavedAgent):
                 state = simulator.advance(state, network.act(observe_prefixes(simulator, state) | prompts))
             return state
 
-        count = largest(lambda n: simulator.costs.in_units(n * each) <= budget, 1, self.samples or int(64 * budget))
-        return best_drawn(count, draw, 1, simulator, tasks, seed)
+        return best_drawn(affordable(simulator, each, budget, self.samples), draw, 1, simulator, tasks, seed)
 
 
 class SearchPolicyAgent(SavedAgent):

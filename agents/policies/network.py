@@ -30,12 +30,6 @@ class PolicyNetwork(nn.Module):
         return self(seen, critic=False).masked_fill(seen["action_mask"] == 0, -torch.inf).argmax(1).cpu().numpy()
 
 
-def cost(*modules: nn.Module) -> int:
-    """Return the FLOPs of one vector's pass through each linear layer of the modules."""
-    layers = (layer for module in modules for layer in module.modules() if isinstance(layer, nn.Linear))
-    return sum(2 * layer.in_features * layer.out_features for layer in layers)
-
-
 def silent(inputs: int, outputs: int) -> nn.Linear:
     """Return a linear layer that starts at zero."""
     layer = nn.Linear(inputs, outputs)

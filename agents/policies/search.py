@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from soto_agents.policies.network import Inputs, PolicyNetwork, cost, silent, squash
+from soto_agents.policies.network import Inputs, PolicyNetwork, silent, squash
 from soto_agents.policy_files import WorldStamp
+from soto_env.models.flops import linear_flops
 from soto_env.settings import Settings
 
 FLAGS = ("node_finished", "node_scored", "node_previewed", "parent_scored")
@@ -48,8 +49,8 @@ class SearchPolicy(PolicyNetwork):
         return torch.cat([*columns, self.critic(summary)] if critic else columns, 1)
 
     def flops(self, length: int, choices: int) -> float:
-        once = cost(self.prompt, self.summary, self.context, self.other_logits)
-        return once + choices * cost(self.node, self.mix, self.node_logits)
+        once = linear_flops(self.prompt, self.summary, self.context, self.other_logits)
+        return once + choices * linear_flops(self.node, self.mix, self.node_logits)
 
 
 def _describe(seen: Inputs) -> Tensor:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from soto_agents.policies.network import Inputs, PolicyNetwork, cost, silent, squash
+from soto_agents.policies.network import Inputs, PolicyNetwork, silent, squash
 from soto_agents.policy_files import WorldStamp
+from soto_env.models.flops import linear_flops
 from soto_env.settings import Settings
 
 WAVES = 12  # The frequencies that code a coordinate's place in the prompt's embedding.
@@ -126,9 +127,13 @@ class TokenPolicy(PolicyNetwork):
 
     def flops(self, length: int, choices: int) -> float:
         reading = 2 * self.words * (self.token_keys.shape[1] + self.read.out_features)
-        once = 2 * self.prompt_vectors.numel() + self.words * cost(self.read) + cost(self.context, self.stop)
-        each = cost(self.subject, self.quality, self.first, self.second, self.logit)
-        return once + (length + choices) * (reading + cost(self.describe)) + choices * each
+        once = (
+            2 * self.prompt_vectors.numel()
+            + self.words * linear_flops(self.read)
+            + linear_flops(self.context, self.stop)
+        )
+        each = linear_flops(self.subject, self.quality, self.first, self.second, self.logit)
+        return once + (length + choices) * (reading + linear_flops(self.describe)) + choices * each
 
     def _embed(self, tokens: Tensor, words: Tensor) -> Tensor:
         """Describe tokens [B, n] in the light of their prompts' `words` [B, E], as [B, n, width]."""

@@ -1,7 +1,8 @@
 """The `learned` agent."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from soto_agents.base import largest
-from soto_agents.best_of_n import best_drawn, best_of
+from soto_agents.best_of_n import affordable, best_drawn, best_of
 from soto_agents.policy_files import load_network
 from soto_agents.saved import SavedAgent
 from soto_agents.value.network import ValueNetwork, ValueShape
@@ -56,15 +57,15 @@ class Learned(SavedAgent):
         given = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else self.children
         guide = _Guide(network, self.width, min(self.children, given), self.trust, self.jitter)
 
-        def fits(guide: _Guide, count: int = 1) -> bool:
-            return simulator.costs.in_units(count * guide.cost(simulator)) <= budget
+        def fits(guide: _Guide) -> bool:
+            return simulator.costs.in_units(guide.cost(simulator)) <= budget
 
         # A short budget gives up beams, then children, and at last the network.
         guide = replace(guide, width=largest(lambda n: fits(replace(guide, width=n)), 1, guide.width))
         guide = replace(guide, children=largest(lambda n: fits(replace(guide, children=n)), 1, guide.children))
         if guide.children == 1:
             return best_of(1, simulator, tasks, seed)
-        count = largest(lambda n: fits(guide, n), 1, int(64 * budget))
+        count = affordable(simulator, guide.cost(simulator), budget)
         return best_drawn(count, guide, guide.width, simulator.variant(num_candidates=guide.children), tasks, seed)
 
     def _saved(self, simulator: Simulator) -> Self:
@@ -91,9 +92,9 @@ class _Guide:
         """Take each empty prefix to one complete sequence."""
         prompts = simulator.embed_prompts([task.prompt for task in beams.tasks])
         size = len(beams)
-        for index, (start, end) in enumerate(_steps(simulator)):
+        for _, length, _, kept in self._steps(simulator):
             proposal = simulator.propose(beams)
-            stem, length = proposal.stem, start if simulator.settings.branch_at == "first" else end - 1
+            stem = proposal.stem
             seen = prompts.repeat_interleave(len(beams) // size, 0)
             values = self._values(simulator, seen, stem.tokens[:, :length], proposal.tokens)
             simulator.ledger.charge(stem.accounts, self.network.flops(length, self.children))
@@ -101,7 +102,7 @@ class _Guide:
             merits = merits + self.jitter * normal(stem.keys, (self.children,))
             merits = merits.masked_fill(~proposal.mask[:, : self.children], -torch.inf).view(size, -1)
             # Where filtering leaves too few, a masked candidate stands in, and plays the first one again.
-            best = merits.sort(descending=True, stable=True).indices[:, : self._kept(simulator, index)]
+            best = merits.sort(descending=True, stable=True).indices[:, :kept]
             best = (best + torch.arange(size, device=best.device)[:, None] * merits.shape[1]).flatten()
             beams = simulator.advance(beams[best // self.children], best % self.children)
         return beams
@@ -110,14 +111,16 @@ class _Guide:
         """Return the most FLOPs that one guided sample takes, with its scoring."""
         costs, beams = simulator.costs, 1
         total = float(costs.score(simulator.schedule[-1]))
-        for index, (start, end) in enumerate(_steps(simulator)):
-            length, kept = start if simulator.settings.branch_at == "first" else end - 1, self._kept(simulator, index)
+        for start, length, end, kept in self._steps(simulator):
             total += beams * (float(costs.prior(start, length + 1)) + self.network.flops(length, self.children))
             total, beams = total + kept * float(costs.prior(length + 1, end)), kept
         return total
 
-    def _kept(self, simulator: Simulator, step: int) -> int:
-        return 1 if step == len(simulator.schedule) - 1 else min(self.width, self.children)
+    def _steps(self, simulator: Simulator) -> Iterator[tuple[int, int, int, int]]:
+        """Yield each step's lengths at its start, at its choice and at its end, and the beams that it keeps."""
+        for start, end in pairwise((0, *simulator.schedule)):
+            length = start if simulator.settings.branch_at == "first" else end - 1
+            yield start, length, end, 1 if end == simulator.schedule[-1] else min(self.width, self.children)
 
     def _values(self, simulator: Simulator, prompts: Tensor, prefixes: Tensor, candidates: Tensor) -> Tensor:
         length = prefixes.shape[1]
@@ -125,7 +128,3 @@ class _Guide:
         positions = torch.arange(tokens.shape[1], device=tokens.device).clamp_max(length)
         terms = self.network.terms(prompts, positions[None], tokens, simulator.token_features(tokens))
         return self.network(prompts, terms[:, :length].sum(1, keepdim=True) + terms[:, length:])[..., 0]
-
-
-def _steps(simulator: Simulator) -> list[tuple[int, int]]:
-    return list(zip((0, *simulator.schedule), simulator.schedule, strict=False))

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from soto_env.models.flops import linear_flops
 from soto_env.worlds.sprites.vocabulary import CELL_SIZE, CELLS, GRID
 
 CELL_PIXELS = 3 * CELL_SIZE**2
@@ -53,8 +54,3 @@ class CellCodec(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         return join_cells(self.decoder(split_cells(latents).to(next(self.parameters()))), CELL_SIZE).float()
-
-
-def linear_flops(module: nn.Module) -> float:
-    """Return the cost of passing one row through each linear layer of a module."""
-    return sum(2.0 * layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))

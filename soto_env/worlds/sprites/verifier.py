@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from soto_env.models.flops import linear_flops
 from soto_env.tasks import Task
-from soto_env.worlds.sprites.codec import CELL_PIXELS, linear_flops, scene_cells
+from soto_env.worlds.sprites.codec import CELL_PIXELS, scene_cells
 from soto_env.worlds.sprites.grammar import parse
 from soto_env.worlds.sprites.text import parse_phrases
 from soto_env.worlds.sprites.vocabulary import CELLS, CLASSES, COLORS, GRID, RELATIONS
