@@ -1,4 +1,4 @@
-"""Beam search and lookahead search, as in the SoTo paper (EPFL-VILAB/search-over-tokens)."""
+"""Beam search, as in the SoTo paper (EPFL-VILAB/search-over-tokens)."""
 
 import math
 from collections.abc import Sequence
@@ -120,21 +120,6 @@ class Beam(SearchAgent):
 
     def _ahead(self, left: int) -> int:
         return 0
-
-
-class Lookahead(Beam):
-    """Beam search that extends each candidate greedily before scoring it, and then discards the extension.
-
-    Attributes:
-        lookahead: The tokens added; None completes the sequence.
-    """
-
-    name = "lookahead"
-
-    lookahead: PositiveInt | None = 8
-
-    def _ahead(self, left: int) -> int:
-        return min(self.lookahead or left, left)
 
 
 def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> None:

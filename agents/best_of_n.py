@@ -7,8 +7,8 @@ import torch
 from pydantic import PositiveInt
 
 from soto_agents.base import SearchAgent, Trace, largest
+from soto_env.randomness import derive_seeds
 from soto_env.search import Answer, Simulator, State
-from soto_env.search.randomness import derive_seeds
 from soto_env.tasks import Task
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from soto_agents.base import SearchAgent
-from soto_agents.beam import Beam, Lookahead
+from soto_agents.beam import Beam
 from soto_agents.best_of_n import BestOfN, Direct
 from soto_agents.halving import Halving
+from soto_agents.lookahead import Lookahead
 from soto_agents.policy_files import read_policy_info
 from soto_agents.value.agent import Learned
 from soto_env.errors import SotoError, suggest

@@ -14,12 +14,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from soto_agents.base import SearchAgent, check_budget
 from soto_agents.registry import make_agent
 from soto_env.errors import SotoError
-from soto_env.evaluation.prompts import limit_tasks, load_tasks
 from soto_env.evaluation.provenance import digest_tasks, package_versions
 from soto_env.evaluation.run_folder import Manifest, Run
 from soto_env.evaluation.run_writer import identity
 from soto_env.evaluation.runner import Batch, Evaluator, split_batches
 from soto_env.evaluation.running import InProcess, Pool, Progress, complete_run
+from soto_env.prompts.sets import limit_tasks, load_tasks
 from soto_env.search import Simulator
 from soto_env.search.config import EnvSettings
 from soto_env.settings import Settings

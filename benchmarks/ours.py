@@ -13,7 +13,7 @@ from soto_agents.base import MAX_BUDGET
 from soto_env import Simulator, Task, load_world
 from soto_env.models.flextok import FlexTok
 from soto_env.protocols import Quality
-from soto_env.search.randomness import derive_seeds, normal
+from soto_env.randomness import derive_seeds, normal
 
 
 def quality(steps: int) -> Quality:

@@ -19,7 +19,8 @@ from soto_env.models.flextok import FlexTok, read_flextok, save_flextok
 from soto_env.models.flextok.decoder import Decoder, Timing
 from soto_env.models.flextok.encoder import Encoder
 from soto_env.models.flextok.vae import VAE
-from soto_env.verifiers import blip, image_reward
+from soto_env.verifiers import image_reward
+from soto_env.verifiers.backbones import blip
 
 GOLDEN = Path(__file__).resolve().parent.parent / "tests" / "golden"
 T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_layers": 24, "num_heads": 32}

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import PositiveInt
 
 from soto_agents.best_of_n import affordable, best_drawn
+from soto_agents.policies.saved import SavedAgent
 from soto_agents.policies.search import SearchPolicy, SearchShape
 from soto_agents.policies.tokens import TokenPolicy, TokenShape
 from soto_agents.policy_files import load_network
-from soto_agents.saved import SavedAgent
 from soto_env.envs.observations import observe_prefixes, observe_prompts, observe_trees
 from soto_env.errors import SotoError
 from soto_env.search import Answer, Simulator, State

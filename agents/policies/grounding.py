@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from soto_agents.policies.tokens import TokenPolicy
+from soto_env.randomness import as_seeds, derive_seeds
 from soto_env.search import Simulator
-from soto_env.search.randomness import as_seeds, derive_seeds
 from soto_env.tasks import Task
 
 BATCH = 256

@@ -25,13 +25,13 @@ from soto_agents.training import Progress, TrainConfig
 from soto_agents.training.checkpoints import CHECKPOINT, load_checkpoint, save_checkpoint
 from soto_env.envs.sb3 import make_sb3_env
 from soto_env.errors import SotoError
-from soto_env.evaluation.prompts import load_tasks
 from soto_env.evaluation.runner import Evaluator, split_batches
 from soto_env.evaluation.summary import summarize
+from soto_env.prompts.sets import load_tasks
+from soto_env.randomness import as_seeds, derive_seeds
 from soto_env.search import Simulator
 from soto_env.search.config import EnvSettings
 from soto_env.search.frontier import FrontierSettings
-from soto_env.search.randomness import as_seeds, derive_seeds
 from soto_env.settings import Settings, check_names
 
 MAX_ROLLOUT = 1_000_000

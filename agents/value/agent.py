@@ -12,12 +12,12 @@ from torch import Tensor
 
 from soto_agents.base import largest
 from soto_agents.best_of_n import affordable, best_drawn, best_of
+from soto_agents.policies.saved import SavedAgent
 from soto_agents.policy_files import load_network
-from soto_agents.saved import SavedAgent
 from soto_agents.value.network import ValueNetwork, ValueShape
 from soto_env.errors import SotoError
+from soto_env.randomness import normal
 from soto_env.search import Answer, Simulator, State
-from soto_env.search.randomness import normal
 from soto_env.tasks import Task
 
 SHIPPED = Path(__file__).parent / "shipped"

@@ -17,10 +17,10 @@ from soto_agents.value.agent import Learned
 from soto_agents.value.fitting import Fitting, fit
 from soto_agents.value.network import ValueShape
 from soto_env.errors import SotoError
-from soto_env.evaluation.prompts import load_tasks
+from soto_env.prompts.sets import load_tasks
+from soto_env.randomness import as_seeds, derive_seeds
 from soto_env.search import Simulator
 from soto_env.search.config import EnvSettings
-from soto_env.search.randomness import as_seeds, derive_seeds
 from soto_env.settings import Settings
 from soto_env.tasks import Task
 from soto_env.worlds.registry import pick_device

@@ -16,10 +16,10 @@ from torch import Tensor
 from soto_env.envs.observations import Observation
 from soto_env.envs.planning import Planning
 from soto_env.errors import SotoError
-from soto_env.evaluation.prompts import Prompts, load_tasks
+from soto_env.prompts.sets import Prompts, load_tasks
+from soto_env.randomness import as_seeds, choose, derive_seeds
 from soto_env.search import Simulator, State
 from soto_env.search.decoding import to_pixels
-from soto_env.search.randomness import as_seeds, choose, derive_seeds
 from soto_env.search.simulator import KEYWORDS
 from soto_env.settings import check_names
 from soto_env.tasks import Task

@@ -1,1 +1,1 @@
-"""Prompt sets, the runner and its outputs."""
+"""Runs of any agent: their folders, resuming, workers, summaries and export."""

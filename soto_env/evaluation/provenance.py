@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from soto_env.evaluation.prompts import tag_of
+from soto_env.prompts.sets import tag_of
 from soto_env.tasks import Task
 
 PACKAGES = ("soto-env", "torch", "numpy", "transformers", "diffusers", "open_clip_torch", "gymnasium", "pillow")

@@ -12,11 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.prompts import tag_of
 from soto_env.evaluation.provenance import fingerprints
 from soto_env.evaluation.run_folder import Result, image_path, pack_tree
 from soto_env.evaluation.run_writer import Finished
 from soto_env.geneval import record_to_json
+from soto_env.prompts.sets import tag_of
 from soto_env.protocols import ChecksTasks, Verdict
 from soto_env.search import Agent, Answer, Simulator
 from soto_env.search.decoding import to_pixels

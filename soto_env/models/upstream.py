@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from soto_env import hub
 from soto_env.models.checkpoint import check_shapes
-from soto_env.models.flexar.cache import to_device
 from soto_env.models.flexar.labels import class_label
 from soto_env.models.flexar.prior import count_branches
 from soto_env.models.hydra import Node
+from soto_env.models.kv_cache import to_device
 from soto_env.protocols import PriorCache, Quality
 
 TRUSTED = (

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from soto_env.protocols import Prior, PriorCache
+from soto_env.randomness import draw_distinct, mix
 from soto_env.search.config import EnvSettings
 from soto_env.search.ledger import Costs, Ledger
-from soto_env.search.randomness import draw_distinct, mix
 from soto_env.search.state import Proposal, State, merge
 
 CPU_LOGITS = 2**19  # How many a CPU turns into draws at once, so that they stay in its cache.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from soto_env.protocols import Detokenizer, Quality
-from soto_env.search.randomness import normal
+from soto_env.randomness import normal
 
 
 class Decoder:

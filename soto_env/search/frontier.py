@@ -11,8 +11,8 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.protocols import Quality
+from soto_env.randomness import derive_seeds
 from soto_env.search.answers import Answer, Node
-from soto_env.search.randomness import derive_seeds
 from soto_env.search.simulator import Simulator
 from soto_env.search.state import State
 from soto_env.settings import Settings

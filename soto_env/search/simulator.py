@@ -13,12 +13,12 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.protocols import Prior, Quality
+from soto_env.randomness import as_seeds, mix, prompt_key
 from soto_env.search.batching import MicroBatches
 from soto_env.search.candidates import Sampler, append
 from soto_env.search.config import EnvSettings, schedule_lengths
 from soto_env.search.decoding import Decoder, to_pixels
 from soto_env.search.ledger import Account, Costs, Ledger
-from soto_env.search.randomness import as_seeds, mix, prompt_key
 from soto_env.search.scoring import Scorer, Scores
 from soto_env.search.state import Batch, Proposal, State, join, merge
 from soto_env.settings import check_names

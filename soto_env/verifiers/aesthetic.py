@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from soto_env import hub
 from soto_env.models.loading import assign_weights
 from soto_env.tasks import Task
-from soto_env.verifiers.embedding import ImageEncoder
-from soto_env.verifiers.open_clip_models import OpenClip
+from soto_env.verifiers.backbones.embedding import ImageEncoder
+from soto_env.verifiers.backbones.open_clip_models import OpenClip
 from soto_env.verifiers.spec import VerifierOptions
 
 MODEL = "timm/vit_large_patch14_clip_224.openai"

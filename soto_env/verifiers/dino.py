@@ -7,9 +7,9 @@ from torch import Tensor
 
 from soto_env import hub
 from soto_env.models.loading import load_pretrained, reading
-from soto_env.verifiers.embedding import ImageEncoder, ReferenceSimilarity, Tower
+from soto_env.verifiers.backbones.embedding import ImageEncoder, ReferenceSimilarity, Tower
+from soto_env.verifiers.backbones.transformers_models import FILES, PROCESSOR, read_preprocess
 from soto_env.verifiers.spec import VerifierOptions
-from soto_env.verifiers.transformers_models import FILES, PROCESSOR, read_preprocess
 
 MODEL = "facebook/dinov2-small"
 

@@ -13,8 +13,15 @@ from soto_env import hub
 from soto_env.errors import SotoError
 from soto_env.models.checkpoint import check_shapes
 from soto_env.models.loading import assign_weights, reading
-from soto_env.verifiers.embedding import ImageEncoder, ReferenceSimilarity
-from soto_env.verifiers.preprocess import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD, Preprocess, normalize
+from soto_env.verifiers.backbones.embedding import ImageEncoder, ReferenceSimilarity
+from soto_env.verifiers.backbones.preprocess import (
+    CLIP_MEAN,
+    CLIP_STD,
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Preprocess,
+    normalize,
+)
 from soto_env.verifiers.spec import VerifierOptions
 
 RELEASE = (

@@ -3,8 +3,8 @@
 import torch
 
 from soto_env import hub
-from soto_env.verifiers.embedding import PromptSimilarity
-from soto_env.verifiers.open_clip_models import CONFIG, OpenClip
+from soto_env.verifiers.backbones.embedding import PromptSimilarity
+from soto_env.verifiers.backbones.open_clip_models import CONFIG, OpenClip
 from soto_env.verifiers.spec import VerifierOptions
 
 MODEL = "xswu/HPSv2"

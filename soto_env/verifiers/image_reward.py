@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from soto_env import hub
-from soto_env.verifiers.blip import SAFETENSORS, BlipReward, load_blip
+from soto_env.verifiers.backbones.blip import SAFETENSORS, BlipReward, load_blip
 from soto_env.verifiers.spec import VerifierOptions
 
 MAX_LENGTH = 35

@@ -4,10 +4,10 @@ import torch
 
 from soto_env import hub
 from soto_env.models.loading import tokenizer_source
-from soto_env.verifiers.embedding import PromptSimilarity
-from soto_env.verifiers.preprocess import Preprocess
+from soto_env.verifiers.backbones.embedding import PromptSimilarity
+from soto_env.verifiers.backbones.preprocess import Preprocess
+from soto_env.verifiers.backbones.transformers_models import FILES, load_dual_encoder
 from soto_env.verifiers.spec import VerifierOptions
-from soto_env.verifiers.transformers_models import FILES, load_dual_encoder
 
 MODEL = "yuvalkirstain/PickScore_v1"
 TOKENIZER = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"

@@ -3,9 +3,9 @@
 import torch
 
 from soto_env import hub
-from soto_env.verifiers import open_clip_models, transformers_models
-from soto_env.verifiers.embedding import DualEncoder, PromptSimilarity
-from soto_env.verifiers.open_clip_models import OpenClip
+from soto_env.verifiers.backbones import open_clip_models, transformers_models
+from soto_env.verifiers.backbones.embedding import DualEncoder, PromptSimilarity
+from soto_env.verifiers.backbones.open_clip_models import OpenClip
 from soto_env.verifiers.spec import VerifierOptions
 
 CLIP = "timm/vit_base_patch16_clip_224.openai"

@@ -28,7 +28,7 @@ BUILT_IN = {
     "dino": "dino:Options",
     "dreamsim": "dreamsim:Options",
     "dual-encoder": "similarity:DualEncoderOptions",
-    "grounded": "grounded:Options",
+    "grounded": "grounded.verifier:Options",
     "hpsv2": "hpsv2:Options",
     "image-reward": "image_reward:Options",
     "likelihood": "likelihood:Options",

@@ -15,10 +15,10 @@ from soto_env.models.loading import load_pretrained
 from soto_env.protocols import Verdict
 from soto_env.settings import Settings
 from soto_env.tasks import Record, Task
-from soto_env.verifiers.grounded import COLOR_ENCODER
-from soto_env.verifiers.grounded_colors import CropColors
-from soto_env.verifiers.grounded_detectors import corners
-from soto_env.verifiers.preprocess import IMAGENET_MEAN, IMAGENET_STD, normalize, resize
+from soto_env.verifiers.backbones.preprocess import IMAGENET_MEAN, IMAGENET_STD, normalize, resize
+from soto_env.verifiers.grounded.colors import CropColors
+from soto_env.verifiers.grounded.detectors import corners
+from soto_env.verifiers.grounded.verifier import COLOR_ENCODER
 from soto_env.verifiers.similarity import DualEncoderOptions
 
 DETECTOR = "facebook/detr-resnet-50"

@@ -10,7 +10,7 @@ from soto_env import SotoError, Task, load_world
 from soto_env.geneval import COLORS
 from soto_env.images import read_image
 from soto_env.tasks import Clause, Record
-from soto_env.verifiers.grounded_colors import crop
+from soto_env.verifiers.grounded.colors import crop
 from soto_env.worlds import coco_judge
 from soto_env.worlds.coco_judge import CocoJudge, CocoJudgeOptions
 

@@ -11,7 +11,7 @@ from soto_agents.cli import main
 from soto_env.evaluation.run_folder import Run
 from soto_env.evaluation.summary import estimate
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "prompts" / "samples"
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from soto_agents import Beam
 from soto_env import Simulator, SotoError, Task
 from soto_env.images import read_image
 from soto_env.models.checkpoint import empty_weights
-from soto_env.verifiers import blip, cycle_reward, image_reward, load_verifier
+from soto_env.verifiers import cycle_reward, image_reward, load_verifier
+from soto_env.verifiers.backbones import blip
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "imagereward-tiny"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())

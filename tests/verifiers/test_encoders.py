@@ -21,8 +21,8 @@ from soto_env import Simulator, SotoError, Task, World
 from soto_env.models.checkpoint import empty_weights
 from soto_env.models.loading import count_flops
 from soto_env.verifiers import dreamsim, hpsv2, load_verifier
-from soto_env.verifiers.open_clip_models import OpenClip
-from soto_env.verifiers.preprocess import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD
+from soto_env.verifiers.backbones.open_clip_models import OpenClip
+from soto_env.verifiers.backbones.preprocess import CLIP_MEAN, CLIP_STD, IMAGENET_MEAN, IMAGENET_STD
 
 PROMPTS = ["a red car", "two dogs", "a red car", "a cat left of a kite", ""]
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 5, 7, 3), dtype=np.uint8).repeat(9, 1).repeat(9, 2)

@@ -14,8 +14,8 @@ from soto_agents import Beam
 from soto_env import Simulator, SotoError, Task
 from soto_env.tasks import Clause, Record
 from soto_env.verifiers import load_verifier
-from soto_env.verifiers.grounded_colors import Segmenter
-from soto_env.verifiers.grounded_detectors import AssumeChecks, load_detector
+from soto_env.verifiers.grounded.colors import Segmenter
+from soto_env.verifiers.grounded.detectors import AssumeChecks, load_detector
 from soto_env.worlds.sprites.training.art import load_glyphs
 from soto_env.worlds.sprites.training.scenes import EMPTY, NATURAL, Scenes, make_tiles
 from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS

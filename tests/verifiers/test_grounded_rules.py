@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from soto_env import SotoError, Task, geneval
 from soto_env.tasks import Clause, Record
-from soto_env.verifiers.grounded import Grounded
-from soto_env.verifiers.grounded_colors import crop
-from soto_env.verifiers.grounded_detectors import Proposals
-from soto_env.verifiers.grounded_rules import COLORS
+from soto_env.verifiers.grounded.colors import crop
+from soto_env.verifiers.grounded.detectors import Proposals
+from soto_env.verifiers.grounded.rules import COLORS
+from soto_env.verifiers.grounded.verifier import Grounded
 
 RELATIONS = ("left of", "right of", "above", "below")
 

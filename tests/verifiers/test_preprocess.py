@@ -9,8 +9,8 @@ from PIL import Image
 
 from soto_env import SotoError
 from soto_env.images import read_image
-from soto_env.verifiers.encoding import EncodingCache
-from soto_env.verifiers.preprocess import CLIP_MEAN, CLIP_STD, Preprocess
+from soto_env.verifiers.backbones.encoding import EncodingCache
+from soto_env.verifiers.backbones.preprocess import CLIP_MEAN, CLIP_STD, Preprocess
 
 sides = st.integers(8, 400)
 

@@ -12,7 +12,7 @@ from pretend_cuda import PretendCuda, StrayTensor
 from safetensors.torch import load_file, save_file
 from tiny_worlds import GOLDEN, VOCAB_SIZE, Brightness, write_prior
 
-from soto_agents.beam import Beam, Lookahead
+from soto_agents import Beam, Lookahead
 from soto_agents.best_of_n import BestOfN
 from soto_agents.cli import main
 from soto_env import Simulator, SotoError, load_world

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from soto_env.models.flexar.cache import Indices, Store, to_device
 from soto_env.models.flexar.network import attend
 from soto_env.models.flexar.text import EncodedPrompt, distinct
+from soto_env.models.kv_cache import Indices, Store, to_device
 
 
 class _Seats:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.models.flexar.cache import FlexARCache, Store, capacity, to_device
 from soto_env.models.flexar.config import FlexARConfig
 from soto_env.models.flexar.decoding import Step, TextAttention
 from soto_env.models.flexar.labels import NO_CLASS, class_label
 from soto_env.models.flexar.network import FlexAR
 from soto_env.models.flexar.release import load_flexar, read_release
 from soto_env.models.flexar.text import PromptCache, T5Encoder, TextEncoder, distinct
+from soto_env.models.kv_cache import FlexARCache, Store, capacity, to_device
 from soto_env.protocols import PriorCache
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.models.checkpoint import empty_weights
-from soto_env.models.flexar.cache import Indices, to_device
 from soto_env.models.flexar.network import FlexAR
+from soto_env.models.kv_cache import Indices, to_device
 from soto_env.models.loading import load_tokenizer, reading
 from soto_env.models.pretrained import Pretrained
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.models.flexar.cache import FlexARCache, Store, to_device
 from soto_env.models.flexar.config import FlexARConfig
 from soto_env.models.flexar.decoding import Step
 from soto_env.models.flexar.network import attend
 from soto_env.models.flexar.prior import count_branches, own_cache
 from soto_env.models.flexar.text import distinct
 from soto_env.models.janus.release import PRIOR, Janus
+from soto_env.models.kv_cache import FlexARCache, Store, to_device
 from soto_env.models.loading import reading
 from soto_env.protocols import PriorCache
 

@@ -1,0 +1,50 @@
+"""`soto check`."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from soto_agents.cli.options import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """Test whether a world's models and a verifier loaded rightly. The exit code is 1 if a check fails."""
+
+    world: Annotated[str, flag("NAME|PATH")] = "sprites"
+    """A world's name, folder or YAML file. Default: sprites."""
+    verifier: Annotated[str | None, flag("SPEC")] = None
+    """Each member of an ensemble is checked apart. Default: the world's."""
+    prior: Annotated[Literal["conditional", "uniform"] | None, flag()] = None
+    """With uniform, no prior is loaded or checked. Default: conditional."""
+    device: Annotated[str | None, flag("DEVICE")] = None
+    """Such as cpu or cuda:1. Default: the best one present."""
+    out: Annotated[Path | None, flag("DIR")] = None
+    """A folder for check.png, which shows the pictures. Default: write nothing."""
+    json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
+    """Print the result as one JSON object."""
+
+    def run(self) -> None:
+        from soto_env.reporting.check_pictures import contact_sheet
+        from soto_env.reporting.checks import Checker
+        from soto_env.worlds import load_world
+
+        checker, findings = Checker(load_world(self.world, self.device), self.verifier, self.prior), []
+        if self.out is not None:
+            self.out.mkdir(parents=True, exist_ok=True)
+        for finding in checker.run():
+            findings.append(finding)
+            line = f"{finding.status.upper()}  {finding.name}: {finding.detail}"
+            print(line, file=sys.stderr if self.json else sys.stdout, flush=True)
+        if self.out is not None:
+            contact_sheet(checker.shown.values()).save(self.out / "check.png")
+            print(f"Wrote {self.out / 'check.png'}. Its rows: {', '.join(checker.shown)}.", file=sys.stderr)
+        passed = all(finding.status != "fail" for finding in findings)
+        if self.json:
+            print(json.dumps({"passed": passed, "checks": [asdict(finding) for finding in findings]}))
+        if not passed:
+            sys.exit(1)

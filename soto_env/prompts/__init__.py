@@ -1,0 +1,1 @@
+"""Tasks from named sets, benchmarks and users' files."""

@@ -1,0 +1,121 @@
+"""GenEval, COCO captions and DreamBench++: where their publishers keep them, and their layouts."""
+
+import json
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from soto_env.errors import SotoError
+from soto_env.prompts.files import read_lines, read_text
+from soto_env.tasks import Task
+
+COCO_CAPTIONS = "annotations/captions_val2014.json"
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A published file, pinned by its `checksum`, or else by a commit in its `url`."""
+
+    url: str
+    checksum: str | None
+    licence: str
+    unpack: bool = False
+
+
+SOURCES = {
+    "geneval": Source(
+        "https://raw.githubusercontent.com/djghosh13/geneval/af4902f/prompts/evaluation_metadata.jsonl",
+        "sha256:5c48e0813e812e3c373fa5c8ed07a8f0a483be30272b4427b0559c8048e67c13",
+        "MIT",
+    ),
+    # COCO's own host name has no valid certificate. This is the same bucket.
+    "coco": Source(
+        "https://s3.amazonaws.com/images.cocodataset.org/annotations/annotations_trainval2014.zip",
+        "md5:0a379cfc70b0e71301e0f377548639bd",
+        "see https://cocodataset.org/#termsofuse",
+    ),
+    "dreambench++": Source(
+        "https://huggingface.co/datasets/yuangpeng/dreambench_plus/resolve/459b06499fad3dac842c4b1f7a053fb3328d91c7/data.zip",
+        None,
+        "see https://github.com/yuangpeng/dreambench_plus",
+        unpack=True,
+    ),
+}
+
+
+def fetch(name: str) -> Path:
+    """Return a named benchmark's file or folder in the cache. The network is used only if it is not there."""
+    import pooch
+    from huggingface_hub import cached_assets_path
+
+    source, cache = SOURCES[name], cached_assets_path("soto_env", name)
+    file, folder = cache / source.url.rpartition("/")[2], cache / "unpacked"
+    if source.unpack and folder.is_dir():
+        return folder
+    if not file.exists():
+        print(f"Fetching {name} into {cache}. Licence: {source.licence}.", file=sys.stderr)
+    try:
+        pooch.retrieve(source.url, source.checksum, file.name, cache)
+        if source.unpack:
+            _unpack(file, folder)
+    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise SotoError(
+            f"Cannot download {name} from {source.url}: {error!s:.160}. The path of a local copy also works."
+        ) from error
+    return folder if source.unpack else file
+
+
+def read_coco(path: Path) -> Iterator[Task]:
+    """Read each image's first caption, in order of image id, from a captions file or the archive that holds it."""
+    try:
+        if path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                text = read_text(path, lambda: archive.open(COCO_CAPTIONS))
+        else:
+            text = read_text(path)
+        captions = {entry["image_id"]: entry["caption"].strip() for entry in json.loads(text)["annotations"][::-1]}
+        return (Task(captions[image]) for image in sorted(captions))
+    except SotoError:
+        raise
+    except OSError as error:
+        raise SotoError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
+        raise SotoError(
+            f"{path} does not hold COCO's captions ({type(error).__name__}: {error!s:.80}). "
+            "Your own prompts go in a .txt, .csv or .jsonl file, and DreamBench++ in an unpacked folder."
+        ) from error
+
+
+def read_dreambench(folder: Path) -> Iterator[Task]:
+    """Read `captions/CATEGORY/NN.txt`, whose first line names the subject, with `images/CATEGORY/NN.jpg`."""
+    roots = [
+        captions.parent.resolve()
+        for pattern in ("captions", "*/captions")
+        for captions in sorted(folder.glob(pattern))
+        if (captions.parent / "images").is_dir()
+    ]
+    if not roots:
+        raise SotoError(f"The folder {folder} lacks DreamBench++'s captions/ and images/. Name a prompt file instead.")
+    for path in sorted((roots[0] / "captions").rglob("[!.]*.txt")):
+        name = path.relative_to(roots[0] / "captions")
+        images = [roots[0] / "images" / name.with_suffix(suffix) for suffix in IMAGE_SUFFIXES]
+        if not (image := next(filter(Path.is_file, images), None)):
+            raise SotoError(f"The reference image {images[0]} does not exist.")
+        for task in list(read_lines(path))[1:]:
+            yield Task(task.prompt, reference=image, tag=name.parent.name or None)
+
+
+def _unpack(file: Path, folder: Path) -> None:
+    """Unpack whole or not at all, and drop the archive, so that a damaged one is fetched again."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, zipfile.ZipFile(file) as archive:
+            archive.extractall(draft := Path(scratch, folder.name))
+            if not folder.exists():  # Another command may have been quicker.
+                draft.rename(folder)
+    finally:
+        file.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Runs and searches as tables, plots, pictures and an HTML page, and the findings of `soto check`."""

@@ -1,0 +1,1 @@
+"""The networks and preprocessing that several verifiers share."""

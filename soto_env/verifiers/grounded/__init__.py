@@ -1,0 +1,1 @@
+"""The `grounded` verifier: a zero-shot detector under GenEval's rules."""
