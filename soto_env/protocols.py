@@ -97,10 +97,15 @@ class Verifier(Protocol):
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether an image shows what its task asks for, and if not, why."""
+    """Whether an image shows what its task asks for, and if not, why.
+
+    Attributes:
+        lenient: From a judge that is stricter than GenEval, the verdict under GenEval's own rules.
+    """
 
     correct: bool
     reason: str = ""
+    lenient: bool | None = None
 
 
 class Judge(Protocol):
@@ -149,6 +154,29 @@ class ChecksTasks(Protocol):
 
     def check(self, task: Task) -> None:
         """Raise `SotoError` if the task cannot be scored, as when it lacks a reference image."""
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """How well an image meets one part of its task.
+
+    Attributes:
+        label: The clause or question, in words.
+        score: From 0 (not met) to 1 (met).
+        box: Where in the image, as (left, top, right, bottom) in fractions of its width and height.
+    """
+
+    label: str
+    score: float
+    box: tuple[float, float, float, float] | None = None
+
+
+@runtime_checkable
+class Explains(Protocol):
+    """Optional for a verifier: break a score down by the parts of the task."""
+
+    def explain(self, images: Tensor, tasks: Sequence[Task]) -> tuple[Tensor, list[tuple[Feedback, ...]]]:
+        """Return what `score` does, at the same cost, and the feedback on each image."""
 
 
 @runtime_checkable
