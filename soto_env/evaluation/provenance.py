@@ -52,13 +52,19 @@ def fingerprints(parts: Mapping[str, Any]) -> dict[str, str]:
             sample = tensor.flatten()[:: tensor.numel() // SAMPLED_VALUES + 1]
             digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
             size += tensor.numel()
-        found[name] = f"{size} weights, {digest.hexdigest()[:16]}"
+        if size:
+            found[name] = f"{size} weights, {digest.hexdigest()[:16]}"
     return found
 
 
 def _networks(part: Any, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the loaded networks. Of one that loads in parts, as Janus does, each loaded part counts on its own."""
     if isinstance(part, nn.Module):
-        yield name, part
+        if not any(tensor.is_meta for tensor in part.state_dict().values()):
+            yield name, part
+        else:
+            for key, child in part.named_children():
+                yield from _networks(child, f"{name}.{key}", depth)
     elif depth and not isinstance(part, type | ModuleType):
         members = dict(enumerate(part)) if isinstance(part, list | tuple) else getattr(part, "__dict__", part)
         for key, member in members.items() if isinstance(members, Mapping) else ():
