@@ -1,9 +1,13 @@
 """What a search is asked to draw."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
+from soto_env.errors import SotoError
+
+T = TypeVar("T")
 Relation = Literal["left of", "right of", "above", "below"]
 
 
@@ -33,9 +37,27 @@ class Record:
 
 @dataclass(frozen=True)
 class Task:
-    """A prompt, with an optional GenEval record, reference image, and `tag` to group its result under."""
+    """A prompt, with an optional GenEval record, reference image, and `tag` to group its result under.
+
+    Attributes:
+        origin: Where it was read, such as "prompts.txt, line 3", for error messages. Comparisons ignore it.
+    """
 
     prompt: str
     record: Record | None = None
     reference: Path | None = None
     tag: str | None = None
+    origin: str | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+
+def check_each(tasks: Iterable[Task], check: Callable[[Task], T]) -> list[T]:
+    """Return what `check` gives for each task. If it refuses one that came from a file, the error names the place."""
+    results = []
+    for task in tasks:
+        try:
+            results.append(check(task))
+        except SotoError as error:
+            if task.origin is None:
+                raise
+            raise SotoError(f"{task.origin}: {error}") from error
+    return results

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from soto_env.errors import SotoError, suggest
+from soto_env.isolation import is_forked
 from soto_env.settings import find_config, read_yaml, shipped_configs
 from soto_env.worlds.world import World, WorldConfig
 
@@ -69,6 +70,11 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     try:
         found = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:  # Each backend fails in its own way.
+        if is_forked() and str(device).startswith("cuda") and torch.cuda.device_count():
+            raise SotoError(
+                "CUDA does not work in a forked process. Leave out vectorization_mode to run all rows as one batch, "
+                "or pass vector_kwargs={'context': 'spawn'}."
+            ) from error
         raise SotoError(f"The device {str(device)!r} is not available here. Try 'cpu'.") from error
     if found.type == "meta":
         raise SotoError("The device 'meta' computes nothing. Try 'cpu'.")
@@ -109,4 +115,6 @@ def _build(config_json: str, device: torch.device) -> World:
         families = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | FAMILIES
     if config.family not in families:
         raise SotoError(f"Unknown world family {config.family!r}. Nearest: {suggest(config.family, families)}.")
-    return pkgutil.resolve_name(families[config.family])(config, device)
+    world = pkgutil.resolve_name(families[config.family])(config, device)
+    world._lookup = (load_world, (config, device))
+    return world

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.isolation import isolated
 from soto_env.protocols import AnyVerifier, Detokenizer, EmbedsPrompts, Judge, Prior, Quality
 from soto_env.settings import Settings
 from soto_env.tasks import Task
@@ -72,8 +73,11 @@ class WorldConfig(Settings):
 class World(ABC):
     """Subclass it and write the `load_*` methods. Each part loads when first used, and only once.
 
-    A world holds no episode, so any number of envs can share it.
+    A world holds no episode, so any number of envs can share it. A pickle of it leaves out the loaded models.
     """
+
+    # Set on the worlds that `load_world` shares: the call that returns the same world in any process.
+    _lookup: tuple[Any, ...] | None = None
 
     def __init__(self, config: WorldConfig | None = None, device: str | torch.device = "cpu") -> None:
         self.config = config or WorldConfig()
@@ -84,6 +88,12 @@ class World(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Gymnasium deep-copies an env's keywords into its spec.
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return self._lookup or super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_cached(self) | {"_verifiers": {}, "_footprints": {}}
 
     @abstractmethod
     def load_detokenizer(self) -> Detokenizer:
@@ -137,10 +147,12 @@ class World(ABC):
         return torch.nn.functional.normalize(torch.tensor(counts, device=self.device))
 
     @cached_property
+    @isolated
     def detokenizer(self) -> Detokenizer:
         return self.load_detokenizer()
 
     @cached_property
+    @isolated
     def prior(self) -> Prior | None:
         if (prior := self.load_prior()) is not None:
             vocab_size, max_length = self.token_space()
@@ -152,15 +164,18 @@ class World(ABC):
         return prior
 
     @cached_property
+    @isolated
     def judge(self) -> Judge | None:
         return self.load_judge()
 
+    @isolated
     def footprint(self, with_prior: bool) -> Footprint:
         """Return what `measure` gives."""
         if with_prior not in self._footprints:
             self._footprints[with_prior] = self.measure(with_prior)
         return self._footprints[with_prior]
 
+    @isolated
     def verifier(self, spec: VerifierSpec | None = None) -> AnyVerifier:
         """Return the verifier that `spec` describes, by default the world's own."""
         try:
@@ -178,3 +193,11 @@ def check_agreement(source: str, **sizes: tuple[object, object]) -> None:
         if expected != found:
             what = name.replace("_", " ")
             raise SotoError(f"{source} does not suit the prior: its {what} is {found}, not {expected}.")
+
+
+def without_cached(instance: object) -> dict[str, Any]:
+    """Return an object's attributes for pickling, less its cached properties, which a copy computes again."""
+    kind = type(instance)
+    return {
+        name: part for name, part in vars(instance).items() if not isinstance(getattr(kind, name, 0), cached_property)
+    }
