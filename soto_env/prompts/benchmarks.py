@@ -14,16 +14,23 @@ from soto_env.prompts.files import read_lines, read_text
 from soto_env.tasks import Task
 
 COCO_CAPTIONS = "annotations/captions_val2014.json"
+COCO_FILES = ("annotations_trainval2014.zip", "captions_val2014.json")
+COCO_PROMPTS = 300  # The SoTo paper takes this many from the start of those files.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A published file, pinned by its `checksum`, or else by a commit in its `url`."""
+    """A published file, pinned by its `checksum`, or else by a commit in its `url`.
+
+    Attributes:
+        example: A prompt in the benchmark's style, by which a world can refuse the benchmark before its download.
+    """
 
     url: str
     checksum: str | None
     licence: str
+    example: str
     unpack: bool = False
 
 
@@ -32,20 +39,24 @@ SOURCES = {
         "https://raw.githubusercontent.com/djghosh13/geneval/af4902f/prompts/evaluation_metadata.jsonl",
         "sha256:5c48e0813e812e3c373fa5c8ed07a8f0a483be30272b4427b0559c8048e67c13",
         "MIT",
+        "a photo of a bench",
     ),
     # COCO's own host name has no valid certificate. This is the same bucket.
     "coco": Source(
         "https://s3.amazonaws.com/images.cocodataset.org/annotations/annotations_trainval2014.zip",
         "md5:0a379cfc70b0e71301e0f377548639bd",
         "see https://cocodataset.org/#termsofuse",
+        "A man rides a wave on a surfboard at sunset.",
     ),
     "dreambench++": Source(
         "https://huggingface.co/datasets/yuangpeng/dreambench_plus/resolve/459b06499fad3dac842c4b1f7a053fb3328d91c7/data.zip",
         None,
         "see https://github.com/yuangpeng/dreambench_plus",
+        "A watercolor painting of a fox resting in an autumn forest",
         unpack=True,
     ),
 }
+NAMES = {name: name for name in SOURCES} | {"coco-all": "coco"}  # Each named set, with its source.
 
 
 def fetch(name: str) -> Path:

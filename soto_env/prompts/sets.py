@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import count
 from pathlib import Path
+from random import Random
 
 from soto_env.errors import SotoError, suggest
 from soto_env.prompts import benchmarks
@@ -24,15 +26,18 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
         from soto_env.worlds.sprites.prompt_sets import prompt_set
 
         return prompt_set(str(prompts))
-    path = benchmarks.fetch(str(prompts)) if prompts in benchmarks.SOURCES else Path(prompts).expanduser()
+    path = (
+        benchmarks.fetch(benchmarks.NAMES[str(prompts)]) if prompts in benchmarks.NAMES else Path(prompts).expanduser()
+    )
     readers = READERS | {".json": benchmarks.read_coco, ".zip": benchmarks.read_coco}
     read = benchmarks.read_dreambench if prompts and path.is_dir() else readers.get(path.suffix.lower())
     if read is None:
         raise SotoError(
             f"Prompts must be a .txt, .csv, .tsv or .jsonl file, or a named set, got {str(prompts)!r:.80}. "
-            f"Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *benchmarks.SOURCES])}."
+            f"Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *benchmarks.NAMES])}."
         )
-    return gather(path, read(path))
+    tasks = gather(path, read(path))
+    return tasks[: benchmarks.COCO_PROMPTS] if path.name in benchmarks.COCO_FILES and prompts != "coco-all" else tasks
 
 
 def tag_of(task: Task) -> str | None:
@@ -41,17 +46,22 @@ def tag_of(task: Task) -> str | None:
 
 
 def limit_tasks(tasks: Sequence[Task], limit: int | None) -> dict[int, Task]:
-    """Keep at most `limit` tasks, by position. Tags take turns, and so do the reference images within a tag."""
-    order = _take_turns(range(len(tasks)), [(tag_of(task), task.reference) for task in tasks])
-    order = _take_turns(order, [tag_of(task) for task in tasks])
+    """Return a fair sample of at most `limit` tasks, by position.
+
+    Each tag gets its share of the sample, and so does each reference image within a tag. The choice is random
+    otherwise, but the same in every run, and a smaller limit gives a subset of a larger one.
+    """
+    rng = Random(0)  # Only `random()` is promised to give the same numbers in every version of Python.
+    order = sorted(range(len(tasks)), key=lambda _: rng.random())
+    order = _spread(order, [(tag_of(task), task.reference) for task in tasks], rng)
+    order = _spread(order, [tag_of(task) for task in tasks], rng)
     return {index: tasks[index] for index in sorted(order[:limit])}
 
 
-def _take_turns(indices: Iterable[int], groups: Sequence[Hashable]) -> list[int]:
-    """Reorder indices: the first of each group, then the second, and so on."""
-    seen: Counter[Hashable] = Counter()
-    turns = {}
+def _spread(indices: Iterable[int], groups: Sequence[Hashable], rng: Random) -> list[int]:
+    """Reorder indices so that each group's members lie at even steps, from a random start."""
+    sizes, places = Counter(groups), {}
+    steps = {group: count(rng.random()) for group in sizes}
     for index in indices:
-        turns[index] = seen[groups[index]]
-        seen[groups[index]] += 1
-    return sorted(turns, key=turns.__getitem__)
+        places[index] = next(steps[groups[index]]) / sizes[groups[index]]
+    return sorted(places, key=places.__getitem__)

@@ -51,13 +51,13 @@ def test_an_interval_holds_its_mean(marks):
 
 def test_seeds_export_side_by_side_in_genevals_layout(soto):
     lines = (SAMPLES / "prompts.jsonl").read_text("utf-8").splitlines()
-    Path("mine.jsonl").write_text("\n".join([lines[0], lines[0], lines[1]]))
+    Path("mine.jsonl").write_text("\n".join([lines[0], lines[1], lines[0]]))
     for seed in "010":
         assert soto("mine.jsonl", "--limit", "2", "--seed", seed, "--out", seed, "--export-geneval", "out")[0] == 0
     exported = {path.as_posix(): path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
     names = ("metadata.jsonl", "samples/0000.png", "samples/0001.png")
     assert sorted(exported) == [f"out/{index}/{name}" for index in ("00000", "00002") for name in names]
-    assert json.loads(exported["out/00002/metadata.jsonl"]) == json.loads(lines[1])
+    assert json.loads(exported["out/00002/metadata.jsonl"]) == json.loads(lines[0])
     assert exported["out/00002/samples/0001.png"] == Path("1", list(Run.open("1").results())[1].image).read_bytes()
 
     status, _, err = soto("mine.jsonl", "--agent", "direct", "--export-geneval", "out")

@@ -114,14 +114,28 @@ def test_limits_on_size(load, monkeypatch):
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=20), st.integers(1, 25))
-def test_a_limit_is_even_across_tags_and_nested(tags, limit):
+def test_a_limit_is_proportional_to_the_tags_and_nested(tags, limit):
     tasks = [Task(str(index), tag=tag) for index, tag in enumerate(tags)]
     kept = limit_tasks(tasks, limit)
     counts = Counter(task.tag for task in kept.values())
     assert list(kept.items()) == [(index, tasks[index]) for index in sorted(kept)]
     assert len(kept) == min(limit, len(tasks))
-    assert all(counts[tag] >= min(max(counts.values()) - 1, tags.count(tag)) for tag in tags)
+    # One share fits every tag to within a prompt.
+    assert max((counts[tag] - 1) / tags.count(tag) for tag in tags) < min(
+        (counts[tag] + 1) / tags.count(tag) for tag in tags
+    )
     assert kept.keys() <= limit_tasks(tasks, limit + 1).keys()
+
+
+def test_a_limit_gives_a_fair_sample_of_the_whole_set():
+    hard = load_tasks("sprites-hard")
+    whole, part = (Counter(task.record.tag for task in tasks) for tasks in (hard, limit_tasks(hard, 40).values()))
+    assert {tag: 5 * size for tag, size in part.items()} == whole
+
+    sorted_file = [Task(str(index)) for index in range(1000)]
+    assert 400 < sum(limit_tasks(sorted_file, 100)) / 100 < 600
+    rare_tags = [Task(str(index), tag="common" if index < 500 else str(index)) for index in range(1000)]
+    assert 40 < sum(index < 500 for index in limit_tasks(rare_tags, 100)) < 60
 
 
 def zipped(members):
@@ -182,6 +196,13 @@ def test_coco_gives_each_images_first_caption_in_order_of_id(publish, load):
     assert load_tasks("coco") == load("captions.json", text) == [Task("A cat."), Task("A dog.")]
 
 
+def test_coco_and_its_local_copy_are_the_papers_300_prompts(publish, load):
+    text = json.dumps({"annotations": [{"image_id": image, "caption": f"Scene {image}."} for image in range(400)]})
+    publish("coco", zipped({"annotations/captions_val2014.json": text}))
+    assert load_tasks("coco") == load("captions_val2014.json", text) == load_tasks("coco-all")[:300]
+    assert len(load_tasks("coco-all")) == len(load("mine.json", text)) == 400
+
+
 def test_dreambench_pairs_prompts_with_images(publish):
     members = {"__MACOSX/data/captions/object/._00.txt": "\0"}
     for name in ("object/01", "object/00", "live_subject/animal/00"):
@@ -195,4 +216,4 @@ def test_dreambench_pairs_prompts_with_images(publish):
     assert [task.tag for task in tasks] == ["animal"] * 2 + ["object"] * 4
     assert [task.prompt[:-2] for task in tasks] == [task.reference.read_text() for task in tasks]
     assert load_tasks("dreambench++") == load_tasks(tasks[-1].reference.parents[2]) == tasks
-    assert [task.prompt for task in limit_tasks(tasks, 4).values()][2:] == ["object/00 a", "object/01 a"]
+    assert len({task.reference for task in limit_tasks(tasks, 3).values()}) == 3
