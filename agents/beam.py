@@ -54,8 +54,9 @@ class Beam(SearchAgent):
     ratio: PositiveFloat = 2.0
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
-        if simulator.settings.prior != "uniform":
-            return super().defaults(simulator)
+        tuned = super().defaults(simulator)
+        if simulator.settings.prior != "uniform" or (tuned and simulator.world.config.env.get("prior") == "uniform"):
+            return tuned
         # The paper's training-free search. With no prior to fill in tokens, each one has to be chosen.
         vocab_size, max_length = simulator.world.token_space()
         schedule = list(range(1, min(max_length, 32) + 1))
@@ -130,11 +131,10 @@ def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> No
 
 
 def _cost(simulator: Simulator, steps: Sequence[Step]) -> float:
-    """The most FLOPs that a plan can take. Siblings share the prior's work up to the token in which they differ."""
-    costs, total, start = simulator.costs, 0.0, 0
-    for step, end in zip(steps, simulator.schedule, strict=True):
-        shared = start + 1 if simulator.settings.branch_at == "first" else end
-        each = costs.prior(shared, end + step.ahead) + step.scored * costs.score(end + step.ahead, step.quality)
-        total += float(step.beams * costs.prior(start, shared) + step.pool * each)
-        start = end
+    """The most FLOPs that a plan can take."""
+    costs, total = simulator.costs, 0.0
+    for step, (start, end) in zip(steps, pairwise((0, *simulator.schedule)), strict=True):
+        price, seen = simulator.price(start), end + step.ahead
+        each = price.advance + costs.grow(end, seen) + step.scored * costs.score(seen, step.quality)
+        total += float(step.beams * price.propose + step.pool * each)
     return total

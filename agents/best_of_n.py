@@ -25,7 +25,7 @@ class BestOfN(SearchAgent):
 
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
         costs, end = simulator.costs, simulator.schedule[-1]
-        each = float(costs.prior(0, end) + costs.score(end))
+        each = float(costs.grow(0, end) + costs.score(end))
         return best_of(affordable(simulator, each, budget, self.samples), simulator, tasks, seed)
 
 

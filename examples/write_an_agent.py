@@ -12,8 +12,8 @@ class Greedy(SearchAgent):
 
     def solve(self, simulator, tasks, budget, seed):
         costs, schedule = simulator.costs, simulator.schedule
-        # At most, one child at every step costs the prior's work for a sequence and a scoring of each length.
-        each = costs.prior(0, schedule[-1]) + sum(costs.score(length) for length in schedule)
+        # At most, one child at every step costs the growth of a whole sequence and a scoring of each length.
+        each = costs.grow(0, schedule[-1]) + sum(costs.score(length) for length in schedule)
         count = largest(lambda n: costs.in_units(n * each) <= budget, 1, 1024)
         simulator = simulator.variant(num_candidates=count)
 

@@ -52,6 +52,59 @@ class Detokenizer(Protocol):
         """Describe token ids [...] to a policy, as floats [..., F]."""
 
 
+class DecoderCache(Protocol):
+    """What a stateful detokenizer has computed for a batch of prefixes, which may differ in prompt and length.
+
+    It is immutable: extending or forking it leaves the original valid.
+    """
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        """Fork: select rows by a long tensor, with repeats allowed."""
+
+
+@runtime_checkable
+class StatefulDetokenizer(Protocol):
+    """A detokenizer in which a child continues its parent's decode, such as a diffusion sampler.
+
+    A token is the index of a seeded random draw, so all tokens are equally likely and the world needs no prior. One
+    step is `prepare`, which siblings share, and then `extend`. An optional `encode(images, roots)` returns the ids
+    [B, N] that bring the empty prefixes `roots` nearest to the images.
+    """
+
+    vocab_size: int
+    max_length: int
+
+    def start(self, prompts: Sequence[str], keys: Tensor, quality: Quality) -> DecoderCache:
+        """Return one empty prefix for each prompt. `keys` [B] seed any noise that the tokens do not choose."""
+
+    def prepare(self, cache: DecoderCache) -> DecoderCache:
+        """Do the part of the next step that does not depend on its token."""
+
+    def extend(self, cache: DecoderCache, tokens: Tensor) -> DecoderCache:
+        """Finish the next step of each prepared row, with `tokens` [B]."""
+
+    def render(self, cache: DecoderCache, quality: Quality) -> Tensor:
+        """Return each row's image so far. `quality` may be a preview's, and lower than the one given to `start`."""
+
+    def join(self, caches: Sequence[DecoderCache]) -> DecoderCache:
+        """Concatenate the rows of caches that were started with the same quality."""
+
+    def step_flops(self, position: int, quality: Quality) -> tuple[float, float]:
+        """Return one row's cost of `prepare` and of `extend`, for the token at `position` (from 0)."""
+
+    def flops(self, length: int, quality: Quality) -> float:
+        """Return the cost of rendering one prefix."""
+
+    def token_features(self, tokens: Tensor) -> Tensor:
+        """Describe token ids [...] to a policy, as floats [..., F]."""
+
+    def state_features(self, cache: DecoderCache) -> Tensor:
+        """Describe each row's state to a policy, as floats [B, ...], without running a network."""
+
+
+AnyDetokenizer = Detokenizer | StatefulDetokenizer
+
+
 class PriorCache(Protocol):
     """What a prior has computed for a batch of prefixes, which may differ in prompt and length. It is a value:
     nothing that is later done with it changes what it stands for."""
@@ -101,11 +154,13 @@ class Verdict:
 
     Attributes:
         lenient: From a judge that is stricter than GenEval, the verdict under GenEval's own rules.
+        score: From a judge that grades, how right the image is, from 0 to 1.
     """
 
     correct: bool
     reason: str = ""
     lenient: bool | None = None
+    score: float | None = None
 
 
 class Judge(Protocol):

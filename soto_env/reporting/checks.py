@@ -89,7 +89,7 @@ class Checker:
         images = resize(pictures.images, self.simulator.draw(tasks[:1], [0], [[0]]).shape[-2:])
         # Other noise than the samples had, or a decoder that ignores its tokens would reproduce them.
         seeds = range(len(tasks), 2 * len(tasks))
-        again = self.simulator.draw(tasks, seeds, tokenizer.encode(images).tolist())
+        again = self.simulator.draw(tasks, seeds, self.simulator.encode(images, tasks).tolist())
         self.shown |= {pictures.name: images, "round trip": again}
         apart = torch.stack([(images[rows] - images).square().mean() for rows in pictures.others()]).mean()
         error = float((again - images).square().mean() / apart)

@@ -35,14 +35,12 @@ def sample_tokens(simulator: Simulator, task: Task, seed: int) -> list[int]:
     return simulator.advance(simulator.start([task], seed), [0]).tokens[0].tolist()
 
 
-def encode_image(simulator: Simulator, path: Path) -> tuple[list[int], Image.Image]:
+def encode_image(simulator: Simulator, path: Path, task: Task | None = None) -> tuple[list[int], Image.Image]:
     """Return the tokens of an image's central square, and that square as the encoder saw it."""
-    image, detokenizer = read_image(path), simulator.world.detokenizer
-    if not hasattr(detokenizer, "encode"):
-        raise SotoError(f"The world {simulator.world.config.name!r} cannot encode images.")
-    size = simulator.draw([Task("")], [0], [[0]]).shape[-1]
+    image, tasks = read_image(path), [task or Task("")]
+    size = simulator.draw(tasks, [0], [[0]]).shape[-1]
     square = Preprocess(size).frame(image[None])
-    return detokenizer.encode(square.to(simulator.device))[0].tolist(), canvas.to_pictures(square)[0]
+    return simulator.encode(square, tasks)[0].tolist(), canvas.to_pictures(square)[0]
 
 
 def doubling_prefixes(simulator: Simulator, tokens: Sequence[int]) -> dict[str, Sequence[int]]:

@@ -11,7 +11,8 @@ from soto_env.protocols import Prior, PriorCache
 from soto_env.randomness import draw_distinct, mix
 from soto_env.search.config import EnvSettings
 from soto_env.search.ledger import Costs, Ledger
-from soto_env.search.state import Proposal, State, merge
+from soto_env.search.state import CacheOwners, Proposal, State, merge
+from soto_env.search.stateful import StatefulDecoder
 
 CPU_LOGITS = 2**19  # How many a CPU turns into draws at once, so that they stay in its cache.
 
@@ -39,21 +40,10 @@ def _sample(probs: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor, Te
     return tokens, probs.gather(1, tokens).log(), real
 
 
-def append(stem: State, tokens: Tensor, logprobs: Tensor) -> State:
-    """Add one token [B] to each prefix."""
-    return replace(
-        stem,
-        tokens=stem.tokens.scatter(1, stem.lengths[:, None], tokens[:, None]),
-        lengths=stem.lengths + 1,
-        logprobs=stem.logprobs + logprobs,
-        keys=mix(stem.keys, tokens),
-        proposal=None,
-    )
-
-
 @dataclass(frozen=True)
 class Sampler:
-    """The only caller of the prior. Without a prior, every token is equally likely.
+    """Grows prefixes, and keeps the prior and a stateful decoder in step with them. Without a prior, every token
+    is equally likely.
 
     Lengths come as host arrays, so that a run of tokens is drawn without waiting for the device.
     """
@@ -64,6 +54,8 @@ class Sampler:
     settings: EnvSettings
     costs: Costs
     ledger: Ledger
+    decoder: StatefulDecoder | None
+    owners: CacheOwners
 
     def start(self, prompts: Sequence[str], device: torch.device) -> PriorCache | None:
         """Return the prior's cache for empty prefixes, encoding each distinct prompt once."""
@@ -76,7 +68,7 @@ class Sampler:
 
     def candidates(self, state: State, lengths: np.ndarray, count: int) -> Proposal:
         """Draw `count` distinct next tokens for each row."""
-        self._charge(state, lengths, lengths + 1)
+        self._charge_drawing(state, lengths, lengths + 1)
         drawn = self._draw(state, lengths, min(count, self.vocab_size), greedy=False)
         padding = (0, count - drawn.mask.shape[1])
         mask = torch.nn.functional.pad(drawn.mask, padding)
@@ -84,21 +76,40 @@ class Sampler:
         source = torch.arange(count, device=mask.device) * mask
         return Proposal(drawn.tokens.gather(1, source), drawn.logprobs.gather(1, source), mask, drawn.stem)
 
+    def append(self, stem: State, lengths: np.ndarray, tokens: Tensor, logprobs: Tensor) -> State:
+        """Add one token [B] to each stem of a proposal."""
+        cache = stem.decoder_cache
+        if self.decoder is not None and cache is not None:
+            self.ledger.charge(stem.accounts, self.costs.appending(lengths, lengths + 1))
+            self.ledger.decoder_passes += len(stem) * self.decoder.passes
+            cache = self.decoder.extend(cache, tokens)
+        return replace(
+            stem,
+            tokens=stem.tokens.scatter(1, stem.lengths[:, None], tokens[:, None]),
+            lengths=stem.lengths + 1,
+            logprobs=stem.logprobs + logprobs,
+            keys=mix(stem.keys, tokens),
+            proposal=None,
+            decoder_cache=cache,
+        )
+
     def fill(self, state: State, lengths: np.ndarray, targets: np.ndarray, greedy: bool = False) -> State:
         """Extend each prefix to its target length, with each node's first candidate or its likeliest token."""
-        self._charge(state, lengths, targets)
+        self._charge_drawing(state, lengths, targets)
         rows, finished = np.arange(len(state)), []
         while (growing := lengths < targets).any():
             if not growing.all():
                 finished.append((rows[~growing], state[~growing]))
                 state, rows, lengths, targets = state[growing], rows[growing], lengths[growing], targets[growing]
             drawn = self._draw(state, lengths, 1, greedy)
-            state = append(drawn.stem, drawn.tokens[:, 0], drawn.logprobs[:, 0])
+            state = self.append(drawn.stem, lengths, drawn.tokens[:, 0], drawn.logprobs[:, 0])
             lengths = lengths + 1
-        return merge([*finished, (rows, state)], self.prior)
+        return merge([*finished, (rows, state)], self.owners)
 
     def _draw(self, state: State, lengths: np.ndarray, count: int, greedy: bool) -> Proposal:
         stem = self._feed(replace(state, proposal=None), lengths)
+        if self.decoder is not None and stem.decoder_cache is not None:
+            stem = replace(stem, decoder_cache=self.decoder.prepare(stem.decoder_cache, stem.lengths))
         settings = self.settings
         if self.prior is None or stem.cache is None:
             probs = stem.logprobs.new_full((1, self.vocab_size), 1 / self.vocab_size).expand(len(stem), -1)
@@ -122,11 +133,11 @@ class Sampler:
             return state
         if empty.any():
             fed = self._feed(state[~empty], lengths[~empty])
-            return merge([(np.flatnonzero(empty), state[empty]), (np.flatnonzero(~empty), fed)], self.prior)
+            return merge([(np.flatnonzero(empty), state[empty]), (np.flatnonzero(~empty), fed)], self.owners)
         last = state.tokens.gather(1, state.lengths[:, None] - 1)[:, 0]
         return replace(state, cache=self.prior.extend(state.cache, last))
 
-    def _charge(self, state: State, start: np.ndarray, end: np.ndarray) -> None:
-        if self.prior is not None and (count := int((end - start).sum())):
-            self.ledger.prior_tokens += count
-            self.ledger.charge(state.accounts, self.costs.prior(start, end))
+    def _charge_drawing(self, state: State, start: np.ndarray, end: np.ndarray) -> None:
+        if (self.prior is not None or self.decoder is not None) and (count := int((end - start).sum())):
+            self.ledger.prior_tokens += count * (self.prior is not None)
+            self.ledger.charge(state.accounts, self.costs.drawing(start, end))

@@ -112,8 +112,8 @@ class Frontier:
         nodes = np.stack([tree.nodes for tree in trees])
         lengths, unscored = nodes["lengths"], (nodes["lengths"] > 0) & ~nodes["scored"]
         ends = np.append(simulator.schedule, end)[np.searchsorted(simulator.schedule, lengths, side="right")]
-        shared = np.minimum(lengths + 1, ends) if simulator.settings.branch_at == "first" else ends
-        growth = costs.prior(np.where(nodes["proposed"], shared, lengths), ends)
+        price = simulator.price(lengths)
+        growth = price.propose * ~nodes["proposed"] + price.advance
 
         left = self._left(trees) - round(self.settings.step_flops)
         # Until there is an answer, enough is kept back to finish the deepest node and score it.
@@ -242,7 +242,7 @@ class Frontier:
     def _finishing(self, lengths: np.ndarray | int) -> np.ndarray:
         """The most FLOPs that it takes to make an answer of a prefix."""
         costs, end = self.simulator.costs, self.simulator.schedule[-1]
-        return costs.prior(lengths, end) + costs.score(end)
+        return costs.grow(lengths, end) + costs.score(end)
 
     def _left(self, trees: Sequence[Tree]) -> np.ndarray:
         """The FLOPs [B, 1] that each tree may still spend."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from soto_env.protocols import Detokenizer, Prior, Quality
+from soto_env.protocols import AnyDetokenizer, Prior, Quality, StatefulDetokenizer
 from soto_env.tasks import Task
 
 
@@ -27,7 +27,7 @@ class Ledger:
 
     Attributes:
         prior_tokens: Tokens that the prior gave a distribution for.
-        decoder_passes: Flow steps, counted twice under guidance.
+        decoder_passes: Flow or denoising steps, counted twice under guidance.
         verifier_images: Images scored.
         seconds: Wall time inside the simulator.
         listener: Called with the total FLOPs after each charge, to show progress.
@@ -60,6 +60,21 @@ class Ledger:
             self.seconds += time.perf_counter() - start
 
 
+@dataclass(frozen=True)
+class Price:
+    """The FLOPs of one step from a prefix. Each field is a number, or an array if several lengths were priced.
+
+    Attributes:
+        propose: Drawing the candidates, which is paid once for all children.
+        advance: Taking the step, for each child.
+        score: Scoring one child.
+    """
+
+    propose: np.ndarray
+    advance: np.ndarray
+    score: np.ndarray
+
+
 class Costs:
     """The FLOPs that the ledger charges for one row, which agents use to size themselves.
 
@@ -70,7 +85,7 @@ class Costs:
 
     def __init__(
         self,
-        detokenizer: Detokenizer,
+        detokenizer: AnyDetokenizer,
         prior: Prior | None,
         guidance: float,
         quality: Quality,
@@ -82,16 +97,32 @@ class Costs:
         length = detokenizer.max_length
         positions = [round(prior.flops(position, guidance)) if prior else 0 for position in range(length)]
         self._prior = np.cumsum([0, *positions], dtype=np.float64)
+        steps = np.zeros((length + 1, 2))
+        if isinstance(detokenizer, StatefulDetokenizer):
+            steps[1:] = np.round([detokenizer.step_flops(position, quality) for position in range(length)])
+        self._drawing, self._appending = self._prior + steps[:, 0].cumsum(), steps[:, 1].cumsum()
         self.verify = float(round(verifier_flops))
-        self.unit = max(float(self.decode(length)) + self.verify, 1.0)
+        self.unit = max(float(steps.sum() + self.decode(length)) + self.verify, 1.0)
         self.allowance = float(self._prior[-1])
 
     def prior(self, start: np.ndarray | int, end: np.ndarray | int) -> np.ndarray:
-        """Drawing the tokens that take a prefix from length `start` to `end`."""
+        """The prior's share of `grow`."""
         return self._prior[end] - self._prior[start]
 
+    def grow(self, start: np.ndarray | int, end: np.ndarray | int) -> np.ndarray:
+        """Taking one prefix from length `start` to `end`: the prior's work, and a stateful decoder's steps."""
+        return self.drawing(start, end) + self.appending(start, end)
+
+    def drawing(self, start: np.ndarray | int, end: np.ndarray | int) -> np.ndarray:
+        """The part of `grow` that is done before each token is chosen, and that siblings share."""
+        return self._drawing[end] - self._drawing[start]
+
+    def appending(self, start: np.ndarray | int, end: np.ndarray | int) -> np.ndarray:
+        """The part of `grow` that is done after each token is chosen. Only a stateful decoder has any."""
+        return self._appending[end] - self._appending[start]
+
     def decode(self, length: np.ndarray | int, quality: Quality | None = None) -> np.ndarray:
-        """Decoding a prefix."""
+        """Turning a prefix into its image. A stateful decoder only renders here: `grow` pays for its steps."""
         quality = quality or self._quality
         if quality not in self._decodes:
             lengths = range(self._detokenizer.max_length + 1)

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.protocols import Prior, Quality
+from soto_env.protocols import Prior, Quality, StatefulDetokenizer
 from soto_env.randomness import as_seeds, mix, prompt_key
 from soto_env.search.batching import MicroBatches
-from soto_env.search.candidates import Sampler, append
+from soto_env.search.candidates import Sampler
 from soto_env.search.config import EnvSettings, schedule_lengths
-from soto_env.search.decoding import Decoder, to_pixels
-from soto_env.search.ledger import Account, Costs, Ledger
+from soto_env.search.decoding import Decoder, ImageCache, to_pixels
+from soto_env.search.ledger import Account, Costs, Ledger, Price
 from soto_env.search.scoring import Scorer, Scores
-from soto_env.search.state import Batch, Proposal, State, join, merge
+from soto_env.search.state import Batch, CacheOwners, Proposal, State, join, merge
+from soto_env.search.stateful import StatefulDecoder
 from soto_env.settings import check_names
 from soto_env.tasks import Task
 from soto_env.worlds import World, load_world
@@ -58,7 +59,7 @@ class Simulator:
         self.quality = self.settings.quality or self.world.config.quality
         self.micro_batch = self.settings.micro_batch or self.world.config.micro_batch
         self.ledger = Ledger()
-        self._batches = MicroBatches()
+        self._batches, self._images = MicroBatches(), ImageCache(self.settings.cache_mb)
 
     def variant(self, **keywords: Any) -> "Simulator":
         """Return a simulator with other `settings`. It shares the models, ledger and images, but not the states."""
@@ -66,7 +67,7 @@ class Simulator:
         given = {name: value for name, value in self.keywords.items() if name != "world"}
         other = Simulator(self.world, **given | keywords)
         other.keywords["world"] = self.keywords["world"]
-        other.ledger, other._decoder, other._scorer = self.ledger, self._decoder, self._scorer
+        other.ledger, other._images, other._scorer = self.ledger, self._images, self._scorer
         other._batches = self._batches
         return other
 
@@ -87,6 +88,14 @@ class Simulator:
     def memory(self) -> Memory:
         """What fits on the device. An agent asks it before holding many prefixes."""
         return Memory(self.world.footprint(self.settings.prior != "uniform"), self._guidance, self.device)
+
+    def price(self, lengths: np.ndarray | int, quality: Quality | None = None) -> Price:
+        """Return the FLOPs of the next step from prefixes of these lengths, with its children scored at `quality`."""
+        costs, starts = self.costs, np.asarray(lengths)
+        ends = np.maximum(self._step_ends(starts), starts)
+        chosen = np.minimum(starts + 1, ends) if self.settings.branch_at == "first" else ends
+        propose = costs.drawing(starts, chosen) + costs.appending(starts, np.maximum(chosen - 1, starts))
+        return Price(propose, costs.grow(starts, ends) - propose, costs.score(ends, quality))
 
     def prepare(self, tasks: Iterable[Task | str]) -> list[Task]:
         """Check tasks, raising `SotoError` before any model work, and return them as the world completes them."""
@@ -136,7 +145,8 @@ class Simulator:
             raise SotoError("Only empty prefixes can take another seed.")
         seeds = seeds.to(self.device)
         keys = mix(torch.tensor([prompt_key(task.prompt) for task in roots.tasks], device=self.device), seeds)
-        return replace(roots, seeds=seeds, root_keys=keys, keys=keys, proposal=None)
+        cache = self._stateful.start([task.prompt for task in roots.tasks], keys) if self._stateful else None
+        return replace(roots, seeds=seeds, root_keys=keys, keys=keys, proposal=None, decoder_cache=cache)
 
     @torch.no_grad()
     def propose(self, state: State) -> Proposal:
@@ -222,9 +232,20 @@ class Simulator:
         keys = mix(torch.tensor([prompt_key(task.prompt) for task in tasks]), as_seeds(seeds)).to(self.device)
 
         def decode(rows: slice) -> Tensor:
-            return self._decoder(tokens[rows], lengths[rows], keys[rows], self.quality)
+            return self._decoder(tokens[rows], lengths[rows], keys[rows], tasks[rows], self.quality)
 
         return torch.cat(self._batches.map(decode, len(tokens), self.micro_batch))
+
+    @torch.no_grad()
+    def encode(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
+        """Return the tokens [B, N] of images [B, 3, H, W] of the world's own size, free of charge: not for agents."""
+        if (encode := getattr(self.world.detokenizer, "encode", None)) is None:
+            raise SotoError(f"The world {self.world.config.name!r} cannot encode images.")
+        images = images.to(self.device)
+        if self._stateful is None:
+            return encode(images)
+        keys = torch.zeros(len(tasks), dtype=torch.long, device=self.device)
+        return encode(images, self._stateful.start([task.prompt for task in tasks], keys))
 
     def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Compare candidates within their `groups` [B] as the verifier asks, given `Scores.members`.
@@ -235,7 +256,7 @@ class Simulator:
 
     def join(self, states: Sequence[State]) -> State:
         """Concatenate the rows of states."""
-        return join(states, self._prior)
+        return join(states, self._owners)
 
     def spent(self, state: State) -> list[float]:
         """Return what has been spent on each row's task, in units of budget."""
@@ -250,6 +271,13 @@ class Simulator:
     def token_features(self, tokens: Tensor) -> Tensor:
         """Describe tokens [...] to a policy, as [..., F]."""
         return self.world.detokenizer.token_features(tokens).float()
+
+    @torch.no_grad()
+    def state_features(self, state: State) -> Tensor | None:
+        """Describe a stateful decoder's state in each row to a policy, as [B, ...]. Other worlds give None."""
+        if self._stateful is None or state.decoder_cache is None:
+            return None
+        return self._stateful.detokenizer.state_features(state.decoder_cache).float()
 
     def check_actions(self, actions: Actions, rows: int, count: int | None = None) -> np.ndarray:
         """Return `actions` as int64 [rows], or raise `SotoError`. `count` is the size of another action space."""
@@ -278,9 +306,8 @@ class Simulator:
 
     def _move(self, proposal: Proposal, chosen: Tensor) -> State:
         lengths = _host(proposal.stem.lengths)
-        child = append(
-            proposal.stem, proposal.tokens.gather(1, chosen)[:, 0], proposal.logprobs.gather(1, chosen)[:, 0]
-        )
+        tokens, logprobs = (values.gather(1, chosen)[:, 0] for values in (proposal.tokens, proposal.logprobs))
+        child = self._sampler.append(proposal.stem, lengths, tokens, logprobs)
         child = self._sampler.fill(child, lengths + 1, self._step_ends(lengths))
         return replace(child, done=child.lengths == self.schedule[-1])
 
@@ -288,21 +315,23 @@ class Simulator:
         return replace(state, done=torch.ones_like(state.done), proposal=None)
 
     def _step_ends(self, lengths: np.ndarray) -> np.ndarray:
-        return np.asarray(self.schedule)[np.searchsorted(self.schedule, lengths, side="right")]
+        return np.asarray((*self.schedule, self.schedule[-1]))[np.searchsorted(self.schedule, lengths, side="right")]
 
     def _branch(
         self, condition: np.ndarray, then: Callable[[np.ndarray], B], otherwise: Callable[[np.ndarray], B]
     ) -> B:
         """Call `then` on the rows that meet a condition and `otherwise` on the rest, and merge the results."""
         cases = [(np.flatnonzero(condition), then), (np.flatnonzero(~condition), otherwise)]
-        return merge([(rows, call(rows)) for rows, call in [c for c in cases if len(c[0])] or cases[:1]], self._prior)
+        return merge([(rows, call(rows)) for rows, call in [c for c in cases if len(c[0])] or cases[:1]], self._owners)
 
     def _decode(self, state: State, quality: Quality | None) -> Tensor:
-        return self._decoder(state.tokens, state.lengths, state.root_keys, quality or self.quality)
+        quality = quality or self.quality
+        return self._decoder(state.tokens, state.lengths, state.root_keys, state.tasks, quality, state.decoder_cache)
 
     def _charge_decode(self, state: State, quality: Quality | None) -> None:
         quality = quality or self.quality
-        self.ledger.decoder_passes += len(state) * quality.steps * (1 if quality.guidance == 1 else 2)
+        if self._stateful is None:
+            self.ledger.decoder_passes += len(state) * quality.steps * (1 if quality.guidance == 1 else 2)
         self.ledger.charge(state.accounts, self.costs.decode(_host(state.lengths), quality))
 
     @cached_property
@@ -320,11 +349,30 @@ class Simulator:
     @cached_property
     def _sampler(self) -> Sampler:
         vocab_size = self.world.detokenizer.vocab_size
-        return Sampler(self._prior, self._guidance, vocab_size, self.settings, self.costs, self.ledger)
+        return Sampler(
+            self._prior,
+            self._guidance,
+            vocab_size,
+            self.settings,
+            self.costs,
+            self.ledger,
+            self._stateful,
+            self._owners,
+        )
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self.world.detokenizer, self.settings.cache_mb)
+        return Decoder(self.world.detokenizer, self._stateful, self._images)
+
+    @cached_property
+    def _stateful(self) -> StatefulDecoder | None:
+        if not isinstance(detokenizer := self.world.detokenizer, StatefulDetokenizer):
+            return None
+        return StatefulDecoder(detokenizer, self.quality, self.micro_batch, self._batches)
+
+    @cached_property
+    def _owners(self) -> CacheOwners:
+        return {"cache": self._prior, "decoder_cache": self._stateful.detokenizer if self._stateful else None}
 
     @cached_property
     def _scorer(self) -> Scorer:

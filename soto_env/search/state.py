@@ -1,6 +1,6 @@
 """The state of a search: a batch of prefixes, as a value that can be forked and joined."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
 
@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from soto_env.protocols import Prior, PriorCache
+from soto_env.protocols import DecoderCache, Prior, PriorCache, StatefulDetokenizer
 from soto_env.tasks import Task
 
 Rows = Tensor | np.ndarray | Sequence[int] | slice | int
+CacheOwners = Mapping[str, Prior | StatefulDetokenizer | None]
+"""For each field of `State` that holds a cache, the model that can join such caches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class State(Batch):
-    """B prefixes of up to N tokens. `state[rows]` forks them, with the prior's cache.
+    """B prefixes of up to N tokens. `state[rows]` forks them, with the models' caches.
 
     Attributes:
         tokens: [B, N], with 0 past each length.
@@ -55,6 +57,7 @@ class State(Batch):
         cache: What the prior has computed, or None if it is uniform. A prefix's last token is fed only when its
             successor is wanted, so candidates that get pruned cost the prior nothing.
         proposal: The candidates, once `propose` has drawn them, so that no fork pays for them again.
+        decoder_cache: The decode so far, if the detokenizer is stateful. It has taken a step for every token.
     """
 
     lengths: Tensor
@@ -67,6 +70,7 @@ class State(Batch):
     accounts: np.ndarray
     cache: PriorCache | None
     proposal: "Proposal | None" = None
+    decoder_cache: DecoderCache | None = None
 
     @property
     def tasks(self) -> list[Task]:
@@ -93,12 +97,12 @@ class Proposal(Batch):
 B = TypeVar("B", bound=Batch)
 
 
-def join(batches: Sequence[B], prior: Prior | None) -> B:
+def join(batches: Sequence[B], owners: CacheOwners) -> B:
     """Concatenate rows. Proposals survive only if every state has one."""
     if len(batches) == 1:
         return batches[0]
 
-    def concatenate(values: list[Any]) -> Any:
+    def concatenate(name: str, values: list[Any]) -> Any:
         if any(value is None for value in values):
             return None
         if isinstance(values[0], Tensor):
@@ -106,13 +110,14 @@ def join(batches: Sequence[B], prior: Prior | None) -> B:
         if isinstance(values[0], np.ndarray):
             return np.concatenate(values)
         if isinstance(values[0], Batch):
-            return join(values, prior)
-        return prior.join(values) if prior else None
+            return join(values, owners)
+        return owner.join(values) if (owner := owners[name]) else None
 
-    return type(batches[0])(*(concatenate([getattr(b, f.name) for b in batches]) for f in fields(batches[0])))
+    names = [field.name for field in fields(batches[0])]
+    return type(batches[0])(*(concatenate(name, [getattr(batch, name) for batch in batches]) for name in names))
 
 
-def merge(parts: Sequence[tuple[np.ndarray, B]], prior: Prior | None) -> B:
+def merge(parts: Sequence[tuple[np.ndarray, B]], owners: CacheOwners) -> B:
     """Put a split batch back together. Each part comes with its rows' places in the whole."""
     places = np.concatenate([rows for rows, _ in parts])
-    return join([part for _, part in parts], prior)[places.argsort()]
+    return join([part for _, part in parts], owners)[places.argsort()]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.isolation import isolated
-from soto_env.protocols import AnyVerifier, Detokenizer, EmbedsPrompts, Judge, Prior, Quality
+from soto_env.protocols import AnyDetokenizer, AnyVerifier, EmbedsPrompts, Judge, Prior, Quality
 from soto_env.settings import Settings
 from soto_env.tasks import Task
 from soto_env.worlds.memory import Footprint
@@ -96,7 +96,7 @@ class World(ABC):
         return without_cached(self) | {"_verifiers": {}, "_footprints": {}}
 
     @abstractmethod
-    def load_detokenizer(self) -> Detokenizer:
+    def load_detokenizer(self) -> AnyDetokenizer:
         """Build the detokenizer on `self.device`."""
 
     def load_prior(self) -> Prior | None:
@@ -148,7 +148,7 @@ class World(ABC):
 
     @cached_property
     @isolated
-    def detokenizer(self) -> Detokenizer:
+    def detokenizer(self) -> AnyDetokenizer:
         return self.load_detokenizer()
 
     @cached_property
