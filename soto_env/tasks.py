@@ -36,8 +36,16 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Question:
+    """A question about an image, with the word that answers it if the image is right."""
+
+    text: str
+    answer: str = "Yes"
+
+
+@dataclass(frozen=True)
 class Task:
-    """A prompt, with an optional GenEval record, reference image, and `tag` to group its result under.
+    """A prompt, with an optional GenEval record, reference image, `tag` to group its result under, and questions.
 
     Attributes:
         origin: Where it was read, such as "prompts.txt, line 3", for error messages. Comparisons ignore it.
@@ -47,6 +55,7 @@ class Task:
     record: Record | None = None
     reference: Path | None = None
     tag: str | None = None
+    questions: tuple[Question, ...] = ()
     origin: str | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
