@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -29,6 +30,8 @@ WEIGHTS: File = (
 
 CONNECT_SECONDS = 4.0
 REPLY_SECONDS = 30.0
+# By name, as the hub's releases differ in their HTTP client.
+UNREACHABLE = ("ConnectError", "ConnectTimeout", "ProxyError")
 
 
 def fetch(
@@ -106,6 +109,7 @@ class _Repository:
         self._client: Any = huggingface_hub
         self.name, _, revision = source.partition("@")
         self.revision = revision or "main"
+        self._reached = False
         try:
             self._client.utils.validate_repo_id(self.name)
         except self._client.errors.HFValidationError:
@@ -136,12 +140,10 @@ class _Repository:
         raise self._refusal(f"it does not offer {' or '.join(_names(file))}")
 
     def _size(self, file: str) -> int | None:
-        """Return a file's size, or None if it is not on offer. This fails fast, where a download would retry."""
+        """Return a file's size, or None if it is not on offer."""
         errors = self._client.errors
-        timeout = (CONNECT_SECONDS, min(self._client.constants.HF_HUB_ETAG_TIMEOUT, REPLY_SECONDS))
         try:
-            url = self._client.hf_hub_url(self.name, file, revision=self.revision)
-            return self._client.get_hf_file_metadata(url, timeout=timeout).size or 0
+            return self._metadata(self._client.hf_hub_url(self.name, file, revision=self.revision)).size or 0
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise
         except errors.HfHubHTTPError as error:
@@ -149,8 +151,34 @@ class _Repository:
                 return None
             raise
 
+    def _metadata(self, url: str) -> Any:
+        """Ask for a file's metadata, with the client's own retries after a 429, a 5xx or a stall.
+
+        The client also retries on a machine with no network, so a first request that cannot connect fails at once.
+        """
+        ask, reply = self._client.get_hf_file_metadata, min(self._client.constants.HF_HUB_ETAG_TIMEOUT, REPLY_SECONDS)
+        if not self._reached:
+            try:
+                return ask(url, timeout=(CONNECT_SECONDS, reply))
+            except Exception as error:
+                if type(error).__name__ in UNREACHABLE:
+                    raise
+            finally:
+                self._reached = True
+        return ask(url, timeout=reply, retry_on_errors=True)
+
     def _get(self, file: str) -> Path:
-        return Path(self._client.hf_hub_download(self.name, file, revision=self.revision))
+        download = partial(self._client.hf_hub_download, self.name, file, revision=self.revision)
+        try:
+            return Path(download())
+        except self._client.errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:
+                raise
+        # The client retries a 5xx for a file's metadata but not for its contents, so have it wait for those.
+        utils, url = self._client.utils, self._client.hf_hub_url(self.name, file, revision=self.revision)
+        with utils.http_stream_backoff("GET", url, headers=utils.build_hf_headers(), timeout=REPLY_SECONDS):
+            pass
+        return Path(download())
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -169,7 +197,7 @@ class _Repository:
             raise self._refusal("HF_HUB_OFFLINE is set") from error
         except errors.HfHubHTTPError as error:
             raise self._refusal(f"the hub answered {error.response.status_code}") from error
-        except Exception as error:  # The hub's releases differ in their HTTP client, and so in its exceptions.
+        except Exception as error:
             raise self._refusal(f"{type(error).__name__}: {error!s:.120}") from error
 
     def _refusal(self, reason: str) -> SotoError:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import socket
 import threading
+import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -21,6 +22,10 @@ class Handler(BaseHTTPRequestHandler):
         name = rest.partition("/")[2].replace("%2B", "+")
         self.server.requests.append((self.command, name))
         status, code = self.server.failures.get(repo, (200 if name in self.server.files else 404, "EntryNotFound"))
+        if (hiccup := self.server.hiccups.get(len(self.server.requests))) == "stall":
+            self.rfile.read()  # Until the client hangs up.
+            return b""
+        status, code = (hiccup, "") if hiccup else (status, code)
         body = self.server.files[name] if status == 200 else b""
         self.send_response(status)
         self.send_header("Content-Length", len(body))
@@ -39,7 +44,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def point_at(tmp_path, monkeypatch):
+def waits(monkeypatch):
+    """The seconds that the client would have slept between tries."""
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    return waits
+
+
+@pytest.fixture
+def point_at(tmp_path, monkeypatch, waits):
     def point(port):
         endpoint = f"http://127.0.0.1:{port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -57,7 +70,7 @@ def point_at(tmp_path, monkeypatch):
 @pytest.fixture
 def server(point_at):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.commit = [], "a" * 40
+        server.requests, server.commit, server.hiccups = [], "a" * 40, {}
         server.files = {"config.json": b"{}", "model.safetensors": bytes(2_500_000), "pytorch_model.bin": b"old"}
         server.failures = {
             "gated/model": (403, "GatedRepo"),
@@ -119,8 +132,28 @@ def test_a_refusal_names_the_repository_and_downloads_nothing(server, repo, reas
     assert not downloaded(server)
 
 
+@pytest.mark.parametrize("hiccup", [429, 500, 503, "stall"])
+@pytest.mark.parametrize("first", range(1, 7), ids=lambda number: f"request {number}")
+def test_a_hub_that_fails_twice_is_tried_again(server, monkeypatch, hiccup, first):
+    monkeypatch.setattr(hub, "REPLY_SECONDS", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
+    # After its own first try, the client waits a minute for an answer.
+    server.hiccups = {first: hiccup, first + 1: 502 if hiccup == "stall" else hiccup}
+    folder = hub.fetch("owner/model", ["config.json", hub.WEIGHTS])
+    assert (folder / "model.safetensors").read_bytes() == server.files["model.safetensors"]
+    assert len(server.requests) > first + 1
+
+
+@pytest.mark.parametrize("repo", ["absent/model", "gated/model", "owner/model"])
+def test_what_is_not_there_is_not_waited_for(server, waits, repo):
+    with pytest.raises(SotoError):
+        hub.fetch(repo, ["other.bin"])
+    assert not waits
+
+
 @pytest.mark.parametrize("listening", [False, True])
-def test_a_closed_or_silent_hub_is_given_up_on(point_at, monkeypatch, listening):
+def test_a_closed_hub_is_given_up_on_at_once_and_a_silent_one_in_the_end(point_at, monkeypatch, waits, listening):
     monkeypatch.setattr(hub, "REPLY_SECONDS", 0.05)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
@@ -129,6 +162,7 @@ def test_a_closed_or_silent_hub_is_given_up_on(point_at, monkeypatch, listening)
         point_at(port.getsockname()[1])
         with pytest.raises(SotoError, match="Cannot download facebook/dinov2-small"):
             load_verifier("dino")
+    assert bool(waits) == listening
 
 
 def test_offline_mode(server, monkeypatch):
