@@ -48,7 +48,7 @@ class WorldConfig(Settings):
         quality: A full-quality decode, which is the unit of budgets.
         micro_batch: The most images decoded or scored at once.
         max_rows: About how many prefixes agents and evaluations hold in the prior's cache at once.
-        cuda_dtype: The working precision on a GPU. Other devices use float32.
+        cuda_dtype: The prior's and detokenizer's working precision on a GPU. Other devices use float32.
         env: Defaults for the env's keywords, such as `schedule` and `guidance`.
         agents: For each agent's name, defaults for its settings; those under its key `env` are env keywords.
         published: Tokens that `soto check` expects the prior to find likely.
@@ -104,10 +104,13 @@ class World(ABC):
         return None
 
     def load_verifier(self, spec: VerifierSpec | None) -> AnyVerifier:
-        """Build the verifier that `spec` describes; None asks for the world's own."""
+        """Build the verifier that `spec` describes; None asks for the world's own.
+
+        It does not share the world's `dtype`: in bfloat16, its error is as large as the gap between siblings.
+        """
         from soto_env.verifiers import load_verifier
 
-        return load_verifier(self.config.verifier if spec is None else spec, self.device, self.dtype)
+        return load_verifier(self.config.verifier if spec is None else spec, self.device)
 
     def load_judge(self) -> Judge | None:
         """Build the judge, if the world has one."""
