@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from soto_env.errors import SotoError
-from soto_env.files import replacing, write_whole
+from soto_env.files import replacing
 from soto_env.hub import read_json
 from soto_env.models.checkpoint import empty_weights, load_weights, save_weights
 from soto_env.search import Simulator
@@ -90,11 +91,14 @@ class PolicyInfo(Settings):
 
 
 def save_policy(folder: Path, info: PolicyInfo, network: nn.Module, dtype: torch.dtype = torch.float32) -> None:
-    """Write a policy into a folder. Each file is replaced whole or not at all."""
+    """Write a policy into a folder. Neither file is replaced until both are written."""
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / WEIGHTS) as draft:
-        save_weights(network, draft, lambda key: [key], dtype=dtype)
-    write_whole(folder / DESCRIPTION, [info.model_dump_json(indent=2).encode(), b"\n"])
+    with replacing(folder / DESCRIPTION) as description, replacing(folder / WEIGHTS) as weights:
+        description.write_bytes(info.model_dump_json(indent=2).encode() + b"\n")
+        try:
+            save_weights(network, weights, lambda key: [key], dtype=dtype)
+        except SafetensorError as error:  # As on a full disk.
+            raise OSError(f"Cannot write {folder / WEIGHTS}: {error}") from error
 
 
 def read_policy_info(folder: Path) -> PolicyInfo:

@@ -97,6 +97,12 @@ def check_recording(folder: Path, source: Source) -> None:
         _read(first)[0].check(source, folder)
 
 
+def digest_recordings(folders: Sequence[Path]) -> str:
+    """Hash the names and sizes of recordings' files, which tells whether any was added or removed."""
+    files = [(path.name, path.stat().st_size) for folder in folders for path in sorted(folder.glob(PATTERN))]
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()
+
+
 def read_recordings(folders: Sequence[Path]) -> tuple[Source, Nodes]:
     """Read recordings of one world and verifier as one."""
     paths = []

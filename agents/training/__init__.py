@@ -3,7 +3,7 @@
 import json
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,12 @@ from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
 
 from soto_env.errors import SotoError, suggest
+from soto_env.evaluation.provenance import digest_tasks
 from soto_env.files import write_whole
 from soto_env.hub import read_json
+from soto_env.search import Simulator
 from soto_env.settings import Settings
+from soto_env.tasks import Task
 
 METHODS = {
     "value": "soto_agents.value.training:ValueConfig",
@@ -47,9 +50,10 @@ class TrainConfig(Settings):
         """Train into `folder`, or resume there, so that it holds a policy. Return the final figures, as plain data."""
 
     @contextmanager
-    def claim(self, folder: Path, may_change: Collection[str] = ()) -> Iterator[None]:
+    def claim(self, folder: Path, inputs: Mapping[str, Any], may_change: Collection[str] = ()) -> Iterator[None]:
         """Hold `folder` for this run. Refuse one that is in use, or that holds anything but this run.
 
+        `inputs` describe what the settings only name, such as a file's prompts, and must not have changed either.
         The settings that `may_change` need not be those that the run began with.
         """
         path, settings = folder / "config.json", self.model_dump(mode="json", exclude={"device"})
@@ -65,14 +69,25 @@ class TrainConfig(Settings):
                     raise SotoError(
                         f"{folder} holds a run with {key} {earlier.get(key)}, not {settings[key]}. Choose another."
                     )
+                for key in (key for key, value in earlier.get("inputs", {}).items() if inputs.get(key) != value):
+                    raise SotoError(f"The {key} changed since the run in {folder} began. Choose another folder.")
             elif any(folder.glob("[!.]*")):
                 raise SotoError(f"{folder} holds files that are not a training run. Choose another folder.")
-            write_whole(path, [json.dumps(settings, indent=2).encode()])
+            write_whole(path, [json.dumps(settings | {"inputs": inputs}, indent=2).encode()])
             try:
                 yield
             finally:
                 if list(folder.glob("[!.]*")) == [path]:  # A run that never began does not bind the folder.
                     path.unlink()
+
+
+def describe_inputs(simulator: Simulator, tasks: Sequence[Task]) -> dict[str, Any]:
+    """Describe what a run reads from other files, for `TrainConfig.claim`."""
+    return {"prompts": digest_tasks(dict(enumerate(tasks))), "world's settings": _world_settings(simulator)}
+
+
+def _world_settings(simulator: Simulator) -> dict[str, Any]:
+    return simulator.world.config.model_dump(mode="json", include={"family", "options", "quality", "env"})
 
 
 def parse_training(values: Mapping[str, Any]) -> TrainConfig:

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import ConvertCallback
-from stable_baselines3.common.logger import configure
+from stable_baselines3.common.logger import KVWriter, Logger
 
 from soto_agents.base import MAX_BUDGET
 from soto_agents.policies.agents import SearchPolicyAgent, TokenPolicyAgent
@@ -20,9 +20,10 @@ from soto_agents.policies.network import PolicyNetwork
 from soto_agents.policies.sb3 import NetworkPolicy
 from soto_agents.policies.search import SearchPolicy, SearchShape
 from soto_agents.policies.tokens import TokenPolicy, TokenShape
-from soto_agents.policy_files import PolicyInfo, WorldStamp, save_policy
-from soto_agents.training import Progress, TrainConfig
+from soto_agents.policy_files import DESCRIPTION, PolicyInfo, WorldStamp, load_network, read_policy_info, save_policy
+from soto_agents.training import Progress, TrainConfig, describe_inputs
 from soto_agents.training.checkpoints import CHECKPOINT, load_checkpoint, save_checkpoint
+from soto_agents.training.log import Log
 from soto_env.envs.sb3 import make_sb3_env
 from soto_env.errors import SotoError
 from soto_env.evaluation.runner import Evaluator, split_batches
@@ -78,8 +79,13 @@ class PPOConfig(TrainConfig):
 
     def run(self, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
         training = _Training(self, folder, progress or (lambda *_: None))
-        with self.claim(folder, may_change=("steps",)):
+        with self.claim(folder, training.inputs, may_change=("steps",)):
             return training.run()
+
+
+class _Writer(Log, KVWriter):
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0) -> None:
+        self.add(key_values, step)
 
 
 class _Training:
@@ -109,6 +115,7 @@ class _Training:
         self.simulator.prepare(tasks)
         self.tasks, self.held_out = tasks[: -config.held_out], tasks[-config.held_out :]
         self.world = WorldStamp.of(self.simulator, tasks[0].prompt)
+        self.inputs = describe_inputs(self.simulator, tasks)
         self.curve: list[dict[str, Any]] = []
 
     def run(self) -> dict[str, Any]:
@@ -118,32 +125,40 @@ class _Training:
             model = self._model()
         if (folder / CHECKPOINT).exists():
             self.curve = load_checkpoint(folder, self.world, self.network, model.policy.optimizer)
-            model.num_timesteps = self.curve[-1]["steps"]
             self._save_policy()
-        model.set_logger(configure(str(folder / "tensorboard"), ["tensorboard"]))
-        try:
-            if not self.curve:
-                self.progress(0, config.steps, "starting")
-                if isinstance(self.network, TokenPolicy):
-                    ground(self.network, self.rollouts, self.tasks, config.grounding, config.seed)
-                self._checkpoint(model)
-            while model.num_timesteps < config.steps:
-                self._round(model)
-                self._checkpoint(model)
-        finally:
-            model.logger.close()
+        elif (folder / DESCRIPTION).exists():
+            self._resume_from_policy()
+        model.set_logger(Logger(None, [_Writer(folder)]))
+        if not self.curve:
+            self.progress(0, config.steps, "starting")
+            if isinstance(self.network, TokenPolicy):
+                ground(self.network, self.rollouts, self.tasks, config.grounding, config.seed)
+            self._checkpoint(model)
+        model.num_timesteps = self.curve[-1]["steps"]
+        while model.num_timesteps < config.steps:
+            self._round(model)
+            self._checkpoint(model)
         self.progress(config.steps, config.steps, self._note())
         return self.curve[-1]
+
+    def _resume_from_policy(self) -> None:
+        """Without the checkpoint, only the optimizer's state is lost."""
+        info = read_policy_info(self.folder)
+        info.world.check(self.world, f"The policy {self.folder}")
+        self.network.load_state_dict(load_network(self.folder, self._network, "cpu").state_dict())
+        self.curve = info.training["curve"]
+
+    def _network(self) -> PolicyNetwork:
+        if isinstance(self.shape, SearchShape):
+            return SearchPolicy(self.world, self.shape)
+        return TokenPolicy(self.world, cast(TokenShape, self.shape))
 
     def _model(self) -> MaskablePPO:
         config, simulator = self.config, self.simulator
         keywords = config.env | config.rollout_env
-        self.network: PolicyNetwork
-        if isinstance(self.shape, SearchShape):
-            self.network = SearchPolicy(self.world, self.shape)
+        self.network = self._network()
+        if self.searches:
             keywords["step_flops"] = self.network.flops(0, FrontierSettings.split(keywords)[0].frontier_size)
-        else:
-            self.network = TokenPolicy(self.world, cast(TokenShape, self.shape))
         keywords |= {"world": simulator.world, "verifier": config.verifier, "prompts": self.tasks}
         env = make_sb3_env(config.num_envs, config.env_id, **keywords)
         self.rollouts: Simulator = env.get_attr("simulator", 0)[0]
@@ -169,7 +184,17 @@ class _Training:
         with self._seeded(model.num_timesteps + 1) as seed:
             model.env.seed(seed)
             steps = min(config.checkpoint_every, config.steps - model.num_timesteps)
-            model.learn(steps, ConvertCallback(report), reset_num_timesteps=False)
+            try:
+                model.learn(steps, ConvertCallback(report), reset_num_timesteps=False)
+                diverged = not all(weight.isfinite().all() for weight in self.network.parameters())
+            except ValueError as error:  # This is how torch's distributions refuse logits that have blown up.
+                if not (diverged := "to satisfy the constraint" in str(error)):
+                    raise
+        if diverged:
+            raise SotoError(
+                f"PPO diverged by step {model.num_timesteps:,}. {self.folder} keeps the policy of step "
+                f"{self.curve[-1]['steps']:,}. Lower ppo.learning_rate, and train into another folder."
+            )
 
     def _checkpoint(self, model: MaskablePPO) -> None:
         """Save the policy, evaluate it as `--agent` would run it, and save what resuming needs."""

@@ -10,9 +10,10 @@ from pydantic import PositiveInt
 
 from soto_agents.base import SearchAgent, check_budget
 from soto_agents.best_of_n import BestOfN
-from soto_agents.policy_files import DESCRIPTION, PolicyInfo, read_policy_info, save_policy
-from soto_agents.recordings import Source, check_recording, read_recordings, record
-from soto_agents.training import Progress, TrainConfig
+from soto_agents.policy_files import DESCRIPTION, WEIGHTS, PolicyInfo, read_policy_info, save_policy
+from soto_agents.recordings import Source, check_recording, digest_recordings, read_recordings, record
+from soto_agents.training import Progress, TrainConfig, describe_inputs
+from soto_agents.training.log import Log
 from soto_agents.value.agent import Learned
 from soto_agents.value.fitting import Fitting, fit
 from soto_agents.value.network import ValueShape
@@ -56,15 +57,20 @@ class ValueConfig(TrainConfig):
         stages: list[Round | None] = [*([None] if self.recordings else []), *self.rounds]
         if not stages:
             raise SotoError("Training a value network needs 'recordings' to learn from, or 'rounds' of searches.")
-        self._check(stages)
-        with self.claim(folder):
+        with self.claim(folder, self._check(stages)):
             figures = read_policy_info(folder).training["stages"] if (folder / DESCRIPTION).exists() else []
+            if figures and not ((folder / WEIGHTS).exists() and figures[-1].get("recordings") == self._listing()):
+                figures = figures[:-1]  # Its searches are recorded, so only its fit is repeated.
             for index in range(len(figures), len(stages)):
                 figures = [*figures, self._stage(folder, index, stages, figures, progress or (lambda *_: None))]
-        return figures[-1] | {"seconds": sum(stage["seconds"] for stage in figures)}
+        result = {name: value for name, value in figures[-1].items() if name != "recordings"}
+        return result | {"seconds": sum(stage["seconds"] for stage in figures)}
 
-    def _check(self, stages: Sequence[Round | None]) -> None:
-        """Refuse now what would otherwise fail after a round of searches, whose settings then bind the folder."""
+    def _listing(self) -> str:
+        return digest_recordings([*map(Path, self.recordings)])
+
+    def _check(self, stages: Sequence[Round | None]) -> dict[str, Any]:
+        """Refuse now what would otherwise fail after a round of searches. Return the run's inputs."""
         EnvSettings.parse(self.env)
         as_seeds([self.seed])
         for index, stage in enumerate(stages):
@@ -72,7 +78,7 @@ class ValueConfig(TrainConfig):
                 check_budget(stage.budget)
                 (Learned if index else BestOfN).parse(stage.settings)
         if not self.rounds:
-            return
+            return {}
         simulator, tasks = self._searching()
         source = Source.of(simulator, tasks[0].prompt)
         self.network.check(source.world)
@@ -80,6 +86,7 @@ class ValueConfig(TrainConfig):
             check_recording(folder, source)
         if not self.recordings and simulator.schedule[-1] < source.world.max_length:
             raise SotoError(f"The schedule must reach {source.world.max_length} tokens, to give final scores.")
+        return describe_inputs(simulator, tasks)
 
     def _searching(self) -> tuple[Simulator, Sequence[Task]]:
         simulator = Simulator(self.world, self.verifier, self.device, **self.env)
@@ -91,23 +98,21 @@ class ValueConfig(TrainConfig):
         self, folder: Path, index: int, stages: Sequence[Round | None], earlier: list[Any], progress: Progress
     ) -> dict[str, Any]:
         """Record a round, fit a new network to all that has been recorded, and save it. Return its figures."""
-        from torch.utils.tensorboard import SummaryWriter
-
         started, own, device = time.perf_counter(), folder / "recording", pick_device(self.device)
         if stage := stages[index]:
-            agent = Learned.open(folder, **stage.settings) if index else BestOfN.parse(stage.settings)
+            agent = Learned.parse(stage.settings | {"policy": str(folder)}) if index else BestOfN.parse(stage.settings)
             self._record(agent, stage, index, own, progress)
         progress(index, len(stages), f"fit {index + 1} of {len(stages)}")
+        listing = self._listing()
         source, nodes = read_recordings([*map(Path, self.recordings), *([own] if stage else [])])
         network, explained = fit(nodes, source.world, self.network, self.fitting, self.seed, device)
         figures = {"nodes": len(nodes.scores), "explained": explained, "seconds": time.perf_counter() - started}
+        figures["recordings"] = listing
         training = {"config": self.model_dump(mode="json"), "stages": [*earlier, figures]}
         shape = network.shape.model_dump()
         info = PolicyInfo(kind="value", world=source.world, network=shape, env=self.env, training=training)
         save_policy(folder, info, network, torch.float16)
-        with SummaryWriter(folder / "tensorboard") as log:
-            if explained is not None:
-                log.add_scalar("held_out/explained_variance", explained, len(nodes.scores))
+        Log(folder).add({"held_out/explained_variance": explained}, len(nodes.scores))
         return figures
 
     def _record(self, agent: SearchAgent, stage: Round, index: int, folder: Path, progress: Progress) -> None:

@@ -5,10 +5,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from soto_agents import make_agent
 from soto_agents.cli import main
 from soto_agents.policy_files import read_policy_info
 from soto_agents.training import parse_training
-from soto_env import SotoError
+from soto_env import Simulator, SotoError
 from soto_env.settings import find_config, read_yaml
 
 PROMPTS = [f"a {color} {thing}" for color in ("red", "blue", "green") for thing in ("car", "dog", "cat")]
@@ -62,6 +63,50 @@ def test_an_interrupted_run_resumes_to_the_same_weights(toy_yaml, tmp_path, chan
     (cut / "checkpoint.safetensors").write_bytes(b"damaged")
     with pytest.raises(SotoError, match="Cannot resume"):
         training.run(cut)
+
+
+def test_a_deleted_checkpoint_loses_no_training(toy_yaml, tmp_path):
+    out = tmp_path / "run"
+    result = config(toy_yaml).run(out)
+    weights = (out / "policy.safetensors").read_bytes()
+    (out / "checkpoint.safetensors").unlink()
+    assert config(toy_yaml).run(out) == result and (out / "policy.safetensors").read_bytes() == weights
+    config(toy_yaml, steps=96).run(out)
+    assert [point["steps"] for point in read_policy_info(out).training["curve"]] == [0, 32, 64, 96]
+
+
+def test_a_changed_prompt_file_is_refused(toy_yaml, tmp_path):
+    file = tmp_path / "prompts.txt"
+    file.write_text("\n".join(PROMPTS))
+    training = config(toy_yaml, prompts=str(file), steps=16)
+    training.run(tmp_path / "run")
+    file.write_text("\n".join(PROMPTS[1:]))
+    with pytest.raises(SotoError, match="The prompts changed"):
+        training.run(tmp_path / "run")
+
+
+def test_divergence_is_named_and_keeps_the_last_policy(toy_yaml, tmp_path):
+    with pytest.raises(SotoError, match=r"PPO diverged .* keeps the policy of step 0"):
+        config(toy_yaml, ppo=SMALL["ppo"] | {"vf_coef": 1e300}).run(tmp_path / "run")
+    assert make_agent(str(tmp_path / "run"), samples=1).search(Simulator(toy_yaml), PROMPTS[:1], 1000)
+
+
+@pytest.mark.parametrize("limit", [100, 3000, 40_000])
+def test_a_full_disk_exits_2_and_the_run_resumes(toy_yaml, tmp_path, capsys, limit):
+    resource = pytest.importorskip("resource")
+    file = tmp_path / "small.yaml"
+    file.write_text(json.dumps(SMALL | {"world": str(toy_yaml), "steps": 16}))
+    command, limits = (
+        ["train", "--config", str(file), "--out", str(tmp_path / "run")],
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    try:
+        status = main(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2 and "too large" in capsys.readouterr().err
+    assert main(command) == 0
 
 
 def test_the_command_writes_a_policy_that_other_commands_run(toy_yaml, tmp_path, capsys):

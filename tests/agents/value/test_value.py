@@ -95,6 +95,19 @@ def test_interrupted_training_resumes_to_the_same_network(toy_yaml, tmp_path, mo
     assert straight == resumed
 
 
+def test_training_again_fits_new_recordings_and_otherwise_changes_nothing(tmp_path):
+    agent, simulator, out = BestOfN(samples=5, record=str(tmp_path / "nodes")), Simulator(toy_world()), tmp_path / "out"
+    config = parse_training(SMALL | {"recordings": [str(tmp_path / "nodes")]})
+    agent.search(simulator, PROMPTS, 99)
+    first = config.run(out)
+    assert first["nodes"] == 20 and config.run(out) == first
+    agent.search(simulator, PROMPTS, 99, seed=1)
+    assert config.run(out)["nodes"] == 40
+    (out / "policy.safetensors").unlink()
+    config.run(out)
+    assert (out / "policy.safetensors").exists()
+
+
 def test_a_world_without_a_shipped_network_says_how_to_train_one():
     with pytest.raises(SotoError, match="soto train --config value"):
         Learned().search(Simulator(toy_world()), PROMPTS)
