@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint parity bench
+.PHONY: install demo test lint parity bench gpu
 
 install: .venv/installed
 
@@ -40,3 +40,7 @@ parity: .venv/installed .venv-parity/installed
 # For example: make bench BENCH="--reference-python ../search-over-tokens/.venv/bin/python"
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(BENCH)
+
+# The CUDA tests, `sprites` against the CPU, and full-size timings on random weights. It downloads no model.
+gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu $(GPU)

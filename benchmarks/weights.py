@@ -36,16 +36,16 @@ def write_weights(shapes: Shapes, folder: Path) -> None:
     if stamp.is_file() and stamp.read_text() == contents:
         return
     stamp.unlink(missing_ok=True)
-    for name, write in [("t5", _t5), ("tokenizer", _tokenizer), ("prior", _prior), ("verifier", _verifier)]:
+    for name, write in [("t5", _t5), ("tokenizer", _tokenizer), ("prior", _prior), ("verifier", write_verifier)]:
         (folder / name).mkdir(parents=True, exist_ok=True)
         write(shapes, folder / name)
     stamp.write_text(contents)
 
 
-def _filled(module: M) -> M:
+def filled(module: M, device: torch.device | str = "cpu") -> M:
     """Give a module on the meta device weights that keep the variance, so that every layer shows in the output."""
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in module.to_empty(device="cpu").requires_grad_(False).named_parameters():
+    generator = torch.Generator(device).manual_seed(0)
+    for name, weight in module.to_empty(device=device).requires_grad_(False).eval().named_parameters():
         bound = math.sqrt(3 / weight[0].numel()) if weight.ndim > 1 else 0.1
         weight.uniform_(-bound, bound, generator=generator)
         if weight.ndim == 1 and name.endswith("weight"):  # A norm's gain.
@@ -87,9 +87,9 @@ def _tokenizer(shapes: Shapes, folder: Path) -> None:
     config = read_flextok(folder)
     with empty_weights():
         decoder, timing, encoder = Decoder(config), Timing(config), Encoder(config)
-    vae = _filled(VAE(config.latent_shape, tree["vae"]["scaling_factor"], **tree["vae_arch"]))
+    vae = filled(VAE(config.latent_shape, tree["vae"]["scaling_factor"], **tree["vae_arch"]))
     vae.vae.save_pretrained(folder / "vae")
-    save_flextok(FlexTok(_filled(decoder), _filled(timing), vae, lambda: _filled(encoder)), folder, tree=tree)
+    save_flextok(FlexTok(filled(decoder), filled(timing), vae, lambda: filled(encoder)), folder, tree=tree)
     flow = (folder / "model.safetensors").replace(folder / "flow.safetensors")
     save_file(load_file(flow) | vae.state_dict(prefix="vae."), folder / "model.safetensors")
     flow.unlink()
@@ -113,16 +113,16 @@ def _prior(shapes: Shapes, folder: Path) -> None:
     OmegaConf.save(tree, folder / "config.yaml")
     with empty_weights():
         model = FlexAR(read_release(folder).config)
-    save_flexar(_filled(model), folder)
+    save_flexar(filled(model), folder)
     OmegaConf.save(tree, folder / "config.yaml")  # The writer's own config leaves out the reference's wiring.
 
 
-def _verifier(shapes: Shapes, folder: Path) -> None:
+def write_verifier(shapes: Shapes, folder: Path) -> None:
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
     config = {"vision": blip.VISION | shapes.vision, "text": blip.TEXT | shapes.text}
     with empty_weights():
         network = blip.BlipNetwork(image_reward.head, config)
-    state = _filled(network).state_dict()
+    state = filled(network).state_dict()
     released = {
         re.sub(r"\.(blocks|layer)\.\d+\.", rf".\1.{layer}.", name)
         for name in load_file(GOLDEN / "imagereward-tiny" / "weights.safetensors")

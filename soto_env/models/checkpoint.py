@@ -45,14 +45,14 @@ def load_weights(
     layout: Layout,
     *,
     device: torch.device | str,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     skip: tuple[str, ...] = (),
     view: View = _whole,
 ) -> None:
     """Give a module built under `empty_weights` the file's tensors, one at a time, and freeze it for inference.
 
     Every tensor in the file must be used, unless its name starts with one of `skip`; those are never read.
-    Floats become `dtype`. Buffers outside the state dict are left as they are.
+    Floats become `dtype`, or for None keep the module's types. Buffers outside the state dict are left as they are.
     """
     state = module.state_dict()
     expected = {name: list(part.shape) for name, part in _parts(state, layout, view)}
@@ -63,7 +63,7 @@ def load_weights(
             names = [name for name in keys if name in expected or not name.startswith(skip)]
             check_shapes(path, expected, {name: file.get_slice(keys[name]).get_shape() for name in names})
             for key, empty in state.items():
-                kind = dtype if empty.is_floating_point() else empty.dtype
+                kind = dtype if dtype and empty.is_floating_point() else empty.dtype
                 state[key] = torch.zeros(empty.shape, device=device, dtype=kind)
             for name, part in _parts(state, layout, view):
                 stored = file.get_tensor(keys[name])

@@ -242,6 +242,7 @@ def test_bfloat16_is_close(kind):
     logits = decode(prior, prompts[:2], expected["tokens"], guidance)
     assert logits.dtype == prior.embed_prompts(prompts).dtype == torch.float32
     assert (logits - expected["logits_cfg"]).norm() < 0.03 * expected["logits_cfg"].norm()
+    assert (logits != logits.bfloat16()).float().mean() > 0.99  # Rounded logits would tie.
 
 
 def shuffle_and_extend(prior, prompts, guidance, device):
@@ -281,6 +282,20 @@ def test_cuda_agrees_with_the_cpu(kind, dtype, tolerance):
         (shuffle_and_extend(prior, prompts, 3, "cuda"), shuffle_and_extend(golden(kind)[0], prompts, 3, "cpu")),
     ]:
         assert (actual.cpu() - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+@both_kinds
+def test_cuda_graphs_change_no_logits(kind, dtype, tolerance, monkeypatch):
+    prior, prompts, _, guidance = golden(kind, device="cuda", dtype=dtype)
+    monkeypatch.setattr("soto_env.models.flexar.stepping.RECORDED_POSITIONS", 4)
+    tokens, logits = torch.arange(3 * 15, device="cuda").view(3, 15), []
+    for graphs in (False, True):
+        monkeypatch.setattr(prior.stepper, "cuda_graphs", graphs)
+        logits.append(decode(prior, prompts, tokens, guidance))
+    assert (logits[1] - logits[0]).norm() < tolerance * logits[0].norm()
 
 
 def released_size(depth, mlp_width):

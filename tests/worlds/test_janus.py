@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from soto_env import SotoError, load_world
-from soto_env.models.janus import Janus
+from soto_env.models.janus import Janus, JanusPrior
 from soto_env.protocols import Quality
 
 PROMPTS = ["a photo of a red car", " two dog "]
@@ -44,6 +44,13 @@ def test_forked_and_joined_rows_have_the_logits_of_transformers(ours, theirs, gu
         blank = [0, *[1] * (len(ids[prompt]) - 2), 2]
         cond, uncond = (uncached_logits(theirs, branch, torch.tensor(tokens)) for branch in (ids[prompt], blank))
         torch.testing.assert_close(logits, uncond + guidance * (cond - uncond), atol=1e-4, rtol=0)
+
+
+def test_logits_keep_full_precision_in_bfloat16(downloads, ours):
+    half = JanusPrior(Janus(downloads / "janus"), torch.device("cpu"), torch.bfloat16)
+    logits, exact = (prior.logits(prior.extend(prior.start(PROMPTS, 1), TOKENS[:, 1])) for prior in (half, ours.prior))
+    assert (logits - exact).norm() < 0.05 * exact.norm()
+    assert (logits != logits.bfloat16()).float().mean() > 0.99
 
 
 def test_a_prefix_decodes_as_a_grid_padded_with_id_0(ours, theirs):

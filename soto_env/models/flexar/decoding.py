@@ -51,7 +51,7 @@ class TextAttention:
         table = tables[0][None] if len(tables) == 1 else pad_sequence(tables, batch_first=True)
         self.keys, self.values = table[:, :, :, 0].unbind(2), table[:, :, :, 1].unbind(2)
         lengths = np.array([part.shape[0] for part in tables])
-        self.mask = _mask(lengths, device)
+        self.mask = _mask(lengths, table)
 
     def __call__(self, layer: int, q: Tensor) -> Tensor:
         """Attend from [B, H, d]."""
@@ -60,31 +60,55 @@ class TextAttention:
 
 
 class Step:
-    """The `Context` that writes position `positions[b]` of store row `slots[b]`, and attends where the keys lie."""
+    """The `Context` that writes position `positions[b]` of store row `slots[b]`, and attends where the keys lie.
 
-    def __init__(self, store: Store, slots: Indices, positions: Indices, text: Sequence[TextAttention]) -> None:
-        device = store.layers[0].device
-        self.store, self.text = store, text
-        self.seats = _Seats(slots, store.used, device)
-        self.positions = to_device(positions, device)
-        self.span = int(positions.max()) + 1
-        lengths = np.full(store.used, self.span)
-        lengths[slots] = positions + 1
-        self.mask = _mask(lengths, device)
+    A `fixed` step attends over the store's whole capacity under a mask, so its shapes serve later positions too.
+    """
+
+    def __init__(
+        self, store: Store, slots: Indices, positions: Indices, text: Sequence[TextAttention], fixed: bool = False
+    ) -> None:
+        like = store.layers[0]
+        self.store, self.slots, self.text = store, slots, text
+        self.span = like.shape[3] if fixed else int(positions.max()) + 1
+        self.seats = _Seats(slots, store.used, like.device)
+        self.used = store.used
+        self.positions = to_device(positions.copy(), like.device)
+        self.mask = _mask(self._lengths(positions), like, self.span if fixed else None)
+
+    def move_to(self, store: Store, slots: Indices, positions: Indices) -> bool:
+        """Point a fixed step at other positions, in place. Return False if the rows have moved or outgrown it."""
+        if store is not self.store or store.layers[0].shape[3] != self.span or not np.array_equal(slots, self.slots):
+            return False
+        assert self.mask is not None
+        self.positions.copy_(to_device(positions, self.mask.device))
+        self.mask.copy_(_bias(self._lengths(positions), self.mask, self.span))
+        return True
 
     def attend_tokens(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         stored = self.store.layers[layer]
         stored[self.seats.seats, :, :, self.positions] = torch.stack([k, v], dim=1).flatten(2, 3)
-        keys, values = stored[: self.store.used, :, :, : self.span].transpose(2, 3).unbind(1)
+        keys, values = stored[: self.used, :, :, : self.span].transpose(2, 3).unbind(1)
         queries = self.seats.spread(q).flatten(1, 2)[:, None]
         return self.seats.collect(attend(queries, keys, values, self.mask, scale=scale)).reshape(q.shape)
 
     def attend_text(self, layer: int, q: Tensor) -> Tensor:
         return torch.stack([branch(layer, part) for branch, part in zip(self.text, q.unbind(1), strict=True)], dim=1)
 
+    def _lengths(self, positions: Indices) -> Indices:
+        lengths = np.full(self.used, self.span)
+        lengths[self.slots] = positions + 1
+        return lengths
 
-def _mask(lengths: Indices, device: torch.device) -> Tensor | None:
-    """Mark the first `lengths[b]` positions; no mask if they are equal, which allows the fastest kernels."""
-    if lengths.min() == lengths.max():
+
+def _mask(lengths: Indices, like: Tensor, span: int | None = None) -> Tensor | None:
+    """Without a `span`, equal lengths need no mask, which allows the fastest kernels."""
+    if span is None and lengths.min() == lengths.max():
         return None
-    return to_device(np.arange(lengths.max()) < lengths[:, None], device)
+    return _bias(lengths, like, span or int(lengths.max()))
+
+
+def _bias(lengths: Indices, like: Tensor, span: int) -> Tensor:
+    """Return what hides all but the first `lengths[b]` positions when added to attention's scores [B, span]."""
+    hidden = np.where(np.arange(span) < lengths[:, None], np.float32(0), np.float32(-np.inf))
+    return to_device(hidden, like.device).to(like.dtype)

@@ -18,6 +18,7 @@ class Linear(nn.Linear):
     """On a CPU, a few rows meet a wide layer a tile of outputs at a time, which is faster than one product."""
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
         outputs, inputs = self.weight.shape
         suits = inputs >= 512 and outputs % TILE == 0 and 1 < x.numel() // inputs <= TILE
         if not (suits and x.is_cpu and x.dtype == torch.float32) or torch.is_grad_enabled():
@@ -145,11 +146,14 @@ class FlexAR(nn.Module):
     """Predicts each image token from those before it and a prompt or class.
 
     `forward` is `head(hidden(inputs(embedding(tokens))))`. Call the pieces to train with tables of your own.
+
+    `dtype` is that of attention and the MLPs. The residual stream, its norms and the head are float32, since
+    logits in half precision would tie.
     """
 
-    def __init__(self, config: FlexARConfig) -> None:
+    def __init__(self, config: FlexARConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.dtype = config, dtype
         width, text = config.width, config.text_width
         self.embedding = nn.Embedding(config.vocab_size, width)
         self.start = nn.Parameter(torch.empty(1, 1, width))
@@ -163,6 +167,9 @@ class FlexAR(nn.Module):
         self.head_norm = _norm(Norm("layer", 1e-5, bias=True) if config.head_norm else None, width)
         self.head = Linear(width, config.vocab_size, bias=config.head_bias)
         self._initialise()
+        for module in self.modules():
+            if isinstance(module, SelfAttention | CrossAttention | MLP):
+                module.to(dtype)
 
     def _initialise(self) -> None:
         # Layers keep the variance at any width, and those that write to the residual stream shrink with depth.

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,10 +11,11 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.models.flexar.config import FlexARConfig
-from soto_env.models.flexar.decoding import Step, TextAttention
+from soto_env.models.flexar.decoding import TextAttention
 from soto_env.models.flexar.labels import NO_CLASS, class_label
 from soto_env.models.flexar.network import FlexAR
 from soto_env.models.flexar.release import load_flexar, read_release
+from soto_env.models.flexar.stepping import Stepper
 from soto_env.models.flexar.text import PromptCache, T5Encoder, TextEncoder, distinct
 from soto_env.models.kv_cache import FlexARCache, Store, capacity, to_device
 from soto_env.protocols import PriorCache
@@ -51,8 +50,7 @@ class FlexARPrior:
             raise SotoError("A text-conditional FlexAR needs a text encoder, and a class-conditional one takes none")
         self._encode = None if text_encoder is None else PromptCache(model, text_encoder)
         self._empty = [] if self._encode is None else self._encode([""])
-        # A cache that is extended without a fork hands its grouping of rows by prompt on to its successor.
-        self._text: WeakKeyDictionary[FlexARCache, list[TextAttention]] = WeakKeyDictionary()
+        self.stepper = Stepper(model.trunk, self._text)
 
     @classmethod
     def load(
@@ -83,7 +81,7 @@ class FlexARPrior:
             encoded[:] = self._encode(unique)
         no_tokens = like.new_empty(rows * branches, 0, self.config.width)
         x = self.model.inputs(no_tokens, to_device(labels, like.device).flatten())
-        store = Store(self.config, rows, branches, like)
+        store = Store(self.config, rows, branches, x.to(self.model.dtype))
         stores, positions = np.full(rows, store), np.zeros(rows, np.int64)
         blank = FlexARCache(guidance, x[::branches, 0], encoded, stores, store.take_rows(rows), positions)
         return self._feed(blank, x.view(rows, branches, self.config.width))[torch.from_numpy(which)]
@@ -104,7 +102,7 @@ class FlexARPrior:
     @torch.no_grad()
     def logits(self, cache: PriorCache) -> Tensor:
         """Return the guided logits of each row's next token, as float32 [B, V]."""
-        return self.model.head(own_cache(cache).hidden).float()
+        return self.model.head(own_cache(cache).hidden)
 
     def join(self, caches: Sequence[PriorCache]) -> FlexARCache:
         """Concatenate the rows of caches that were started with the same guidance."""
@@ -120,7 +118,7 @@ class FlexARPrior:
             table = self.model.inputs(like.new_empty(len(unique), 0, self.config.width), labels)[:, 0]
         else:
             table = torch.stack([prompt.pooled for prompt in self._encode(unique) or self._empty])
-        return table.float()[to_device(which, like.device)]
+        return table[to_device(which, like.device)]
 
     def flops(self, position: int, guidance: float) -> float:
         """Return the cost of one row's logits for the token at `position`.
@@ -137,7 +135,7 @@ class FlexARPrior:
 
         While rows are copied, the old ones exist too. A batch joined from several caches reserves a quarter more rows.
         """
-        return row_bytes(self.config, self.model.start.dtype, length, guidance)
+        return row_bytes(self.config, self.model.dtype, length, guidance)
 
     def _labels(self, prompts: Sequence[str]) -> list[int]:
         assert self.config.num_classes is not None
@@ -147,17 +145,11 @@ class FlexARPrior:
         """Run the next position of every row and branch, from its input [B, G, D]."""
         if not len(cache):
             return cache
-        text = self._text.pop(cache, [])
-        if self._encode is not None and not text:
-            branches = [cache.prompts.tolist(), self._empty * len(cache)]
-            text = [TextAttention(prompts) for prompts in branches[: x.shape[1]]]
-        store, slots = cache.claim()
-        output = self.model.trunk(x, Step(store, slots, cache.positions, text))
-        hidden = output[:, 0]
-        if cache.guidance != 1:
-            # The head is affine and the two weights sum to 1, so guiding its input equals guiding the logits.
-            hidden = torch.lerp(output[:, 1], hidden, cache.guidance)
-        stores = np.full(len(cache), store)
-        result = replace(cache, hidden=hidden, stores=stores, slots=slots, positions=cache.positions + 1)
-        self._text[result] = text
-        return result
+        # The head is affine and the two weights sum to 1, so guiding its input equals guiding the logits.
+        return self.stepper(cache, x, lambda output: torch.lerp(output[:, -1], output[:, 0], cache.guidance))
+
+    def _text(self, cache: FlexARCache) -> list[TextAttention]:
+        if self._encode is None:
+            return []
+        branches = [cache.prompts.tolist(), self._empty * len(cache)]
+        return [TextAttention(prompts) for prompts in branches[: count_branches(cache.guidance)]]

@@ -75,9 +75,9 @@ def load_flexar(
     """Load a folder's network, frozen, straight to `device` and `dtype`."""
     release = source if isinstance(source, Release) else read_release(source)
     with empty_weights():
-        model = FlexAR(release.config)
+        model = FlexAR(release.config, dtype)
     layout = _layout(release.config, release.attention)
-    load_weights(model, release.folder / WEIGHTS_FILE, layout, device=device, dtype=dtype, skip=_SKIPPED)
+    load_weights(model, release.folder / WEIGHTS_FILE, layout, device=device, dtype=None, skip=_SKIPPED)
     return model
 
 

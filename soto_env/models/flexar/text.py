@@ -111,7 +111,7 @@ class PromptCache:
         if 0 in lengths:
             raise SotoError(f"The text encoder gave no positions for {prompts[lengths.index(0)]!r}")
         hidden = hidden.flatten(0, 1)[to_device(np.flatnonzero(real), hidden.device)].to(like.device)
-        layers = self.model.text_keys_values(hidden.to(like.dtype))
+        layers = self.model.text_keys_values(hidden)
         table = torch.stack([torch.stack(pair, dim=1) for pair in layers], dim=1)
         for prompt, part, states in zip(prompts, table.split(lengths), hidden.split(lengths), strict=True):
             # A view would keep the whole batch's table alive.

@@ -1,6 +1,9 @@
 """FlexTok's rectified-flow decoder: the velocity of noisy patches, given a prefix and the time."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,12 +67,55 @@ class Condition:
     copies: int = 1
 
 
-class Decoder(nn.Module):
-    """The residual stream is float32 whatever the weights are."""
+def run_block(
+    block: Any,
+    x: Tensor,
+    vectors: Tensor,
+    sets: Tensor,
+    bias: Tensor | None,
+    keys: Tensor | None,
+    keep: int | None = None,
+) -> Tensor:
+    """Run a `Block` on `x` [B, R, D], and return its first `keep` rows. `sets` [R] picks each row's `vectors`."""
+    gate1, gate2, shift1, scale1, shift2, scale2 = vectors.index_select(1, sets).unbind(2)
+    attended = block.attend(torch.addcmul(shift1, norm(x), 1 + scale1), bias, keys, keep)
+    x = torch.addcmul(x[:, :keep], gate1[:, :keep], attended)
+    return torch.addcmul(x, gate2[:, :keep], block.mlp(torch.addcmul(shift2[:, :keep], norm(x), 1 + scale2[:, :keep])))
 
-    def __init__(self, config: FlexTokConfig) -> None:
+
+def compile_block(**options: Any) -> Callable[..., Tensor]:
+    """Return `run_block` as one compiled graph for every block, batch size and prefix length."""
+    graph = torch.compile(run_block, fullgraph=True, dynamic=False, **options)
+
+    def run(
+        block: Any, x: Tensor, vectors: Tensor, sets: Tensor, bias: Tensor | None, keys: Tensor | None, keep: int | None
+    ) -> Tensor:
+        images = len(x)
+        x = torch.cat([x, x]) if images == 1 else x  # A size of 1 would get a graph of its own.
+        torch._dynamo.mark_dynamic(x, (0, 1))
+        torch._dynamo.mark_dynamic(sets, 0)
+        if bias is not None:
+            torch._dynamo.mark_dynamic(bias, 1)
+        return graph(block, x, vectors, sets, bias, keys)[:images, :keep]
+
+    return run
+
+
+def _copies(x: Tensor, copies: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    """Return the bias on attention's scores, or else the rows of its keys, that count the last row `copies` times."""
+    rows = x.shape[1]
+    # Half precision would round the logarithm, and the fastest GPU kernels take no bias.
+    if dtype != torch.float32 or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        return None, torch.arange(rows + copies - 1, device=x.device).clamp(max=rows - 1)
+    return (F.pad(x.new_zeros(1, rows - 1), (0, 1), value=math.log(copies)) if copies > 1 else None), None
+
+
+class Decoder(nn.Module):
+    """`dtype` is that of the blocks. The embeddings, the residual stream and the head are float32."""
+
+    def __init__(self, config: FlexTokConfig, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.dtype = config, dtype
         dim = config.decoder.dim
         self.embed = nn.Linear(config.patch_dim, dim)
         self.positions = table(config.patches, dim)
@@ -77,14 +123,15 @@ class Decoder(nn.Module):
         self.token_positions = None if config.token_positions == "never" else table(config.length, dim)
         self.mask_token = table(dim) if config.registers else None
         self.null_token = None if config.null == "zero" else table(dim)
-        self.blocks = nn.ModuleList(Block(config.decoder) for _ in range(config.decoder.depth))
+        self.blocks = nn.ModuleList(Block(config.decoder) for _ in range(config.decoder.depth)).to(dtype)
         self.head = nn.Linear(dim, config.patch_dim)
+        self.run_block: Callable[..., Tensor] = run_block
 
     def condition(self, codes: Tensor) -> Condition:
         """Condition on prefixes of one length, given as codes [B, k, C]. A grid takes all its codes."""
         batch, kept, _ = codes.shape
         masked = self.config.length - kept
-        rows = self.embed_codes(codes.to(self.embed_codes.weight.dtype)).float()
+        rows = self.embed_codes(codes).float()
         if self.token_positions is not None:
             rows = rows + self.token_positions[:kept]
         if self.mask_token is None or not masked:
@@ -98,27 +145,22 @@ class Decoder(nn.Module):
         row = torch.zeros_like(self.positions[0]) if self.null_token is None else self.null_token
         count = 1 if self.config.null == "single" else self.config.length
         if self.token_positions is not None and self.config.token_positions == "after_null":
-            return Condition((row.float() + self.token_positions[:count])[None])
-        return Condition(row.float()[None, None], count if self.config.registers else 1)
+            return Condition((row + self.token_positions[:count])[None])
+        return Condition(row[None, None], count if self.config.registers else 1)
 
     def forward(self, patches: Tensor, condition: Condition, modulation: Modulation) -> Tensor:
         """Return the velocity, noise minus latent, of noisy `patches` [B, P, patch_dim], in their shape."""
-        count, dtype = self.config.patches, self.embed.weight.dtype
-        x = self.embed(patches.to(dtype)).float() + self.positions
+        count = self.config.patches
+        x = self.embed(patches) + self.positions
         tokens = condition.rows.expand(len(x), -1, -1)
         x = torch.cat([x, tokens], 1) if self.config.registers else x + tokens
         sets = (torch.arange(x.shape[1], device=x.device) >= count) * (self.config.adaln_sets - 1)
+        bias, keys = _copies(x, condition.copies, self.dtype)
         for block, vectors in zip(self.blocks, modulation.blocks.unbind(1), strict=True):
-            assert isinstance(block, Block)
-            gate1, gate2, shift1, scale1, shift2, scale2 = vectors.index_select(1, sets).unbind(2)
             keep = count if block is self.blocks[-1] else None  # Nothing reads the last block's token rows.
-            attended = block.attend(torch.addcmul(shift1, norm(x), 1 + scale1), copies=condition.copies, queries=keep)
-            x = torch.addcmul(x[:, :keep], gate1[:, :keep], attended)
-            x = torch.addcmul(
-                x, gate2[:, :keep], block.mlp(torch.addcmul(shift2[:, :keep], norm(x), 1 + scale2[:, :keep]))
-            )
+            x = self.run_block(block, x, vectors, sets, bias, keys, keep)
         shift, scale = modulation.head[:, None].unbind(2)
-        return self.head(torch.addcmul(shift, norm(x), 1 + scale).to(dtype)).float()
+        return self.head(torch.addcmul(shift, norm(x), 1 + scale)).float()
 
 
 def pass_flops(config: FlexTokConfig, length: int | None) -> float:

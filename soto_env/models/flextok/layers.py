@@ -51,22 +51,23 @@ class Block(nn.Module):
         self.up = nn.Linear(config.dim, 2 * hidden, bias=False)
         self.down = nn.Linear(hidden, config.dim, bias=False)
 
-    def attend(self, x: Tensor, mask: Tensor | None = None, copies: int = 1, queries: int | None = None) -> Tensor:
+    def attend(
+        self, x: Tensor, mask: Tensor | None = None, keys: Tensor | None = None, queries: int | None = None
+    ) -> Tensor:
         """Self-attention over `x` [B, R, D].
 
         Args:
-            mask: Which rows each row may see, [R, R].
-            copies: How many equal rows the last row stands for. Excludes `mask`.
+            mask: Which rows each row may see, or what to add to the scores. It broadcasts to [R, R].
+            keys: The rows to attend to, which may repeat; by default each row once.
             queries: Return only this many leading rows.
         """
         batch, rows, _ = x.shape
         qkv = self.qkv(x.to(self.qkv.weight.dtype)).view(batch, rows, 3, -1, self.head_dim)
         q, k, v = qkv.unbind(2)
-        q, k, v = (part.transpose(1, 2) for part in (norm(q[:, :queries]), norm(k), v))
-        if copies > 1 and v.dtype == torch.float32:
-            mask = F.pad(v.new_zeros(1, rows - 1), (0, 1), value=math.log(copies))
-        elif copies > 1:  # Half precision would round the logarithm, and the fastest GPU kernels take no bias.
-            k, v = (torch.cat([part, part[:, :, -1:].expand(-1, -1, copies - 1, -1)], 2) for part in (k, v))
+        q, k = norm(q[:, :queries]), norm(k)
+        if keys is not None:
+            k, v = k.index_select(1, keys), v.index_select(1, keys)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         # 8 / d is the muP scale, which equals the usual 1 / sqrt(d) only for heads of 64.
         heads = F.scaled_dot_product_attention(q, k, v, mask, scale=8 / self.head_dim)
         return self.proj(heads.transpose(1, 2).flatten(2))

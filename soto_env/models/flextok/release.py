@@ -59,19 +59,21 @@ def load_flextok(
     def load(name: str, build: Callable[[FlexTokConfig], nn.Module], skip: tuple[str, ...], on_cpu: bool) -> nn.Module:
         with empty_weights():
             part = nn.ModuleDict({name: build(found.config)})
-        where, kind = ("cpu", torch.float32) if on_cpu else (device, dtype)
-        load_weights(part, path, layout, device=where, dtype=kind, skip=skip, view=_view(found.config))
+        where = "cpu" if on_cpu else device
+        load_weights(part, path, layout, device=where, dtype=None, skip=skip, view=_view(found.config))
         return part[name]
 
     with empty_weights():
         timing_names = [name for key in Timing(found.config).state_dict() for name in layout(f"timing.{key}")]
     repa = [stack["repa"] + "." for stack in (found.encoder, found.decoder) if "repa" in stack]
-    decoder = load("decoder", Decoder, ("encoder.", "vae.", *timing_names, *repa), on_cpu=False)
+    decoder = load(
+        "decoder", lambda config: Decoder(config, dtype), ("encoder.", "vae.", *timing_names, *repa), on_cpu=False
+    )
     timing = load("timing", Timing, ("",), on_cpu=True)
     assert isinstance(decoder, Decoder) and isinstance(timing, Timing)
 
     def load_encoder() -> Encoder:
-        encoder = load("encoder", Encoder, ("decoder.", "vae.", *repa), on_cpu=False)
+        encoder = load("encoder", lambda config: Encoder(config).to(dtype), ("decoder.", "vae.", *repa), on_cpu=False)
         assert isinstance(encoder, Encoder)
         return encoder
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.models.devices import attention_backends
 from soto_env.models.flextok import fsq, guidance
 from soto_env.models.flextok.decoder import Condition, Decoder, Modulation, Timing, pass_flops
 from soto_env.models.flextok.encoder import Encoder
@@ -114,7 +115,8 @@ class FlexTok:
         """Run the decoder at one time; on a CPU, a few images at once."""
         size = max(CPU_PASS_VALUES // ((x.shape[1] + condition.rows.shape[1]) * self.config.decoder.dim), 1)
         if not x.is_cpu or len(x) <= size:
-            return self.decoder(x, condition, modulation)
+            with attention_backends(x):
+                return self.decoder(x, condition, modulation)
         parts = zip(x.split(size), condition.rows.expand(len(x), -1, -1).split(size), strict=True)
         return torch.cat([self.decoder(part, Condition(rows, condition.copies), modulation) for part, rows in parts])
 

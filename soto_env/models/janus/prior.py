@@ -5,19 +5,21 @@ which forks and joins by reference. A row starts with its prompt; both guidance 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.models.devices import attention_backends
 from soto_env.models.flexar.config import FlexARConfig
-from soto_env.models.flexar.decoding import Step
 from soto_env.models.flexar.network import attend
 from soto_env.models.flexar.prior import count_branches, own_cache
+from soto_env.models.flexar.stepping import Stepper
 from soto_env.models.flexar.text import distinct
-from soto_env.models.janus.release import PRIOR, Janus
+from soto_env.models.janus.release import HEAD, TRUNK, Janus
 from soto_env.models.kv_cache import FlexARCache, Store, to_device
 from soto_env.models.loading import reading
 from soto_env.protocols import PriorCache
@@ -69,13 +71,18 @@ class JanusPrior:
     """Its caches hold each branch's last hidden state [B, G, D], since the head is not linear."""
 
     def __init__(self, janus: Janus, device: torch.device, dtype: torch.dtype) -> None:
+        from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+        self._rotate = apply_rotary_pos_emb
         self.vocab_size, self.max_length = janus.vocab_size, janus.max_length
         self._prompts, self._shape, self._device = JanusPrompts(janus), cache_shape(janus), device
-        janus.load(PRIOR, device, dtype)
+        janus.load(TRUNK, device, dtype)
+        janus.load(HEAD, device, torch.float32)  # Logits in half precision would tie.
         self._model, self._llama = janus.model, janus.model.language_model
         self._llama.rotary_emb = type(self._llama.rotary_emb)(self._llama.config).to(device)  # Not in the file.
         used = (self._llama.layers, self._model.generation_aligner, self._model.generation_head)
         self._products = sum(weight.numel() for part in used for weight in part.parameters() if weight.ndim == 2)
+        self.stepper = Stepper(lambda x, step: self._trunk(x, step.positions[:, None], step.attend_tokens))
 
     @torch.inference_mode()
     def start(self, prompts: Sequence[str], guidance: float) -> FlexARCache:
@@ -97,7 +104,8 @@ class JanusPrior:
                 store.layers[layer][:, index, :, :longest] = values.transpose(1, 2).reshape(rows, -1, *k.shape[1::2])
             return attend(q, k, v, scale=scale, causal=True)
 
-        hidden = self._trunk(x, torch.arange(longest, device=self._device)[None], remember)
+        with attention_backends(x):
+            hidden = self._trunk(x, torch.arange(longest, device=self._device)[None], remember)
         last = to_device(lengths - 1, self._device)
         hidden = hidden.unflatten(0, (rows, branches))[torch.arange(rows, device=self._device), :, last]
         cache = FlexARCache(guidance, hidden, np.full(rows, None), np.full(rows, store), store.take_rows(rows), lengths)
@@ -110,17 +118,13 @@ class JanusPrior:
         if not len(cache):
             return cache
         x = self._model.generation_aligner(self._model.generation_embeddings(tokens))
-        store, slots = cache.claim()
-        step = Step(store, slots, cache.positions, [])
-        hidden = self._trunk(x[:, None].expand(-1, store.branches, -1), step.positions[:, None], step.attend_tokens)
-        stores = np.full(len(cache), store)
-        return replace(cache, hidden=hidden, stores=stores, slots=slots, positions=cache.positions + 1)
+        return self.stepper(cache, x[:, None].expand(-1, count_branches(cache.guidance), -1), lambda output: output)
 
     @torch.no_grad()
     def logits(self, cache: PriorCache) -> Tensor:
         """Return the guided logits of each row's next token, as float32 [B, V]."""
         cache = own_cache(cache)
-        logits = self._model.generation_head(cache.hidden).float()
+        logits = self._model.generation_head(cache.hidden)
         return torch.lerp(logits[:, -1], logits[:, 0], cache.guidance)
 
     def join(self, caches: Sequence[PriorCache]) -> FlexARCache:
@@ -133,14 +137,18 @@ class JanusPrior:
         return 2.0 * count_branches(guidance) * (self._products + attention)
 
     def _trunk(self, x: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Run the layers on [B, T, D], at `positions` that broadcast to [B, T]."""
-        from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
+        """Run the layers on [B, T, D], at `positions` that broadcast to [B, T]. The residual stream is float32."""
         cos, sin = self._llama.rotary_emb(x, positions)
+        x, dtype = x.float(), x.dtype
         for index, layer in enumerate(self._llama.layers):
-            own, normed = layer.self_attn, layer.input_layernorm(x)
+            own, normed = layer.self_attn, _normed(layer.input_layernorm, x).to(dtype)
             q, k, v = (part(normed).unflatten(-1, (-1, own.head_dim)) for part in (own.q_proj, own.k_proj, own.v_proj))
-            q, k = apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2)
+            q, k = self._rotate(q, k, cos, sin, unsqueeze_dim=2)
             x = x + own.o_proj(attention(index, q, k, v, own.scaling).flatten(-2))
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return self._llama.norm(x)
+            x = x + layer.mlp(_normed(layer.post_attention_layernorm, x).to(dtype))
+        return _normed(self._llama.norm, x)
+
+
+def _normed(norm: Any, x: Tensor) -> Tensor:
+    """Apply a `LlamaRMSNorm` in two kernels, where its own code takes six."""
+    return F.rms_norm(x, x.shape[-1:], eps=norm.variance_epsilon) * norm.weight

@@ -13,7 +13,9 @@ from soto_env.models.pretrained import Pretrained
 
 LICENCE = "the DeepSeek Model License"
 
-PRIOR = ("language_model", "generation_embeddings", "generation_aligner", "generation_head")
+TRUNK = ("language_model", "generation_embeddings", "generation_aligner")
+HEAD = ("generation_head",)
+PRIOR = (*TRUNK, *HEAD)
 DECODER = ("vqmodel.quantize", "vqmodel.post_quant_conv", "vqmodel.decoder")
 ENCODER = ("vqmodel.encoder", "vqmodel.quant_conv")
 
