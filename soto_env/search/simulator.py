@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.isolation import isolated
 from soto_env.protocols import Prior, Quality, StatefulDetokenizer
 from soto_env.randomness import as_seeds, mix, prompt_key
 from soto_env.search.batching import MicroBatches
@@ -23,10 +24,10 @@ from soto_env.search.scoring import Scorer, Scores
 from soto_env.search.state import Batch, CacheOwners, Proposal, State, join, merge
 from soto_env.search.stateful import StatefulDecoder
 from soto_env.settings import check_names
-from soto_env.tasks import Task
+from soto_env.tasks import Task, check_each
 from soto_env.worlds import World, load_world
 from soto_env.worlds.memory import Memory
-from soto_env.worlds.world import VerifierSpec
+from soto_env.worlds.world import VerifierSpec, without_cached
 
 MAX_PROMPT_CHARACTERS = 10_000
 KEYWORDS = ("world", "verifier", "device", *EnvSettings.model_fields)
@@ -61,6 +62,10 @@ class Simulator:
         self.ledger = Ledger()
         self._batches, self._images = MicroBatches(), ImageCache(self.settings.cache_mb)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves out the models and the cached images. It gets the models from its world."""
+        return without_cached(self) | {"_images": ImageCache(self.settings.cache_mb)}
+
     def variant(self, **keywords: Any) -> "Simulator":
         """Return a simulator with other `settings`. It shares the models, ledger and images, but not the states."""
         EnvSettings.parse(keywords)
@@ -77,6 +82,7 @@ class Simulator:
         return schedule_lengths(self.settings.schedule, self.world.detokenizer.max_length)
 
     @cached_property
+    @isolated
     def costs(self) -> Costs:
         """The price list."""
         scorer = self._scorer
@@ -97,24 +103,21 @@ class Simulator:
         propose = costs.drawing(starts, chosen) + costs.appending(starts, np.maximum(chosen - 1, starts))
         return Price(propose, costs.grow(starts, ends) - propose, costs.score(ends, quality))
 
+    @isolated
     def prepare(self, tasks: Iterable[Task | str]) -> list[Task]:
         """Check tasks, raising `SotoError` before any model work, and return them as the world completes them."""
         given = [task if isinstance(task, Task) else Task(task) for task in tasks]
         if not given:
             raise SotoError("There are no prompts.")
-        for task in given:
-            if not isinstance(task.prompt, str) or not task.prompt.strip():
-                raise SotoError(f"A prompt must be text that is not empty, got {task.prompt!r:.80}.")
-            if len(task.prompt) > MAX_PROMPT_CHARACTERS:
-                raise SotoError(
-                    f"A prompt has {len(task.prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}."
-                )
+        check_each(given, _check_prompt)
         self.memory.check_models()
-        prepared = {task: self.world.prepare(task) for task in dict.fromkeys(given)}
-        self._scorer.check(list(prepared.values()))
+        distinct = dict.fromkeys(given)
+        prepared = dict(zip(distinct, check_each(distinct, self.world.prepare), strict=True))
+        scorer = self._scorer
+        check_each(distinct, lambda task: scorer.check([prepared[task]]))
         return [prepared[task] for task in given]
 
-    @torch.no_grad()
+    @isolated
     def start(self, tasks: Iterable[Task | str], seeds: Tensor | Iterable[int] | int = 0) -> State:
         """Return an empty prefix for each task, under one seed or one each, and open its account."""
         prepared, sampler = self.prepare(tasks), self._sampler
@@ -135,6 +138,7 @@ class Simulator:
             )
             return self.reseed(roots, seeds)
 
+    @isolated
     def reseed(self, roots: State, seeds: Tensor | Iterable[int] | int) -> State:
         """Give empty prefixes other seeds, and so other candidates and noise. They keep their accounts."""
         if not isinstance(seeds, Tensor):
@@ -148,7 +152,7 @@ class Simulator:
         cache = self._stateful.start([task.prompt for task in roots.tasks], keys) if self._stateful else None
         return replace(roots, seeds=seeds, root_keys=keys, keys=keys, proposal=None, decoder_cache=cache)
 
-    @torch.no_grad()
+    @isolated
     def propose(self, state: State) -> Proposal:
         """Return each row's candidates. They are drawn and charged once, so propose first and fork afterwards."""
         if state.proposal is not None:
@@ -163,7 +167,7 @@ class Simulator:
         object.__setattr__(state, "proposal", proposal)  # A memo: what the state stands for does not change.
         return proposal
 
-    @torch.no_grad()
+    @isolated
     def advance(self, state: State, actions: Actions) -> State:
         """Take one step in each row. A masked action plays action 0, and finished rows stay as they are."""
         chosen = torch.as_tensor(self.check_actions(actions, len(state)), device=self.device)[:, None]
@@ -176,7 +180,7 @@ class Simulator:
             moved = self._branch(stays, lambda r: self._stay(state[r]), lambda r: self._move(proposal[r], chosen[r]))
             return replace(moved, actions=history)
 
-    @torch.no_grad()
+    @isolated
     def extend(self, state: State, count: int) -> State:
         """Look ahead: add up to `count` of the likeliest tokens to each row. The result is for scoring only."""
         with self.ledger.timing():
@@ -188,7 +192,7 @@ class Simulator:
         """Decode and score each prefix, as [B]. A lower `quality` gives a cheaper preview."""
         return self.evaluate(state, quality).total
 
-    @torch.no_grad()
+    @isolated
     def evaluate(self, state: State, quality: Quality | None = None, pixels: bool = False) -> Scores:
         """Like `score`, with each ensemble member's score and, if asked for, the pictures."""
         if not state.logprobs.isfinite().all():
@@ -214,7 +218,7 @@ class Simulator:
             pictures = torch.cat(shown)[by_length.argsort()] if shown else None
             return Scores(scorer.total(members, state.tasks), members, pictures)
 
-    @torch.no_grad()
+    @isolated
     def pixels(self, state: State) -> Tensor:
         """Decode each prefix without scoring it, as uint8 [B, H, W, 3]."""
         with self.ledger.timing():
@@ -223,7 +227,7 @@ class Simulator:
             self._charge_decode(state, None)
             return torch.cat(parts)
 
-    @torch.no_grad()
+    @isolated
     def draw(self, tasks: Sequence[Task], seeds: Iterable[int], prefixes: Sequence[Sequence[int]]) -> Tensor:
         """Decode prefixes of prepared tasks as [B, 3, H, W], free of charge: for viewers and judges, not for agents."""
         size = self.world.detokenizer.max_length
@@ -236,7 +240,7 @@ class Simulator:
 
         return torch.cat(self._batches.map(decode, len(tokens), self.micro_batch))
 
-    @torch.no_grad()
+    @isolated
     def encode(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
         """Return the tokens [B, N] of images [B, 3, H, W] of the world's own size, free of charge: not for agents."""
         if (encode := getattr(self.world.detokenizer, "encode", None)) is None:
@@ -247,6 +251,7 @@ class Simulator:
         keys = torch.zeros(len(tasks), dtype=torch.long, device=self.device)
         return encode(images, self._stateful.start([task.prompt for task in tasks], keys))
 
+    @isolated
     def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Compare candidates within their `groups` [B] as the verifier asks, given `Scores.members`.
 
@@ -254,6 +259,7 @@ class Simulator:
         """
         return self._scorer.order(members, groups)
 
+    @isolated
     def join(self, states: Sequence[State]) -> State:
         """Concatenate the rows of states."""
         return join(states, self._owners)
@@ -262,17 +268,17 @@ class Simulator:
         """Return what has been spent on each row's task, in units of budget."""
         return [self.costs.in_units(account.flops) for account in state.accounts]
 
-    @torch.no_grad()
+    @isolated
     def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
         """Describe prompts to a policy, as [B, E]."""
         return self.world.embed_prompts(prompts, self._prior).float()
 
-    @torch.no_grad()
+    @isolated
     def token_features(self, tokens: Tensor) -> Tensor:
         """Describe tokens [...] to a policy, as [..., F]."""
         return self.world.detokenizer.token_features(tokens).float()
 
-    @torch.no_grad()
+    @isolated
     def state_features(self, state: State) -> Tensor | None:
         """Describe a stateful decoder's state in each row to a policy, as [B, ...]. Other worlds give None."""
         if self._stateful is None or state.decoder_cache is None:
@@ -375,8 +381,16 @@ class Simulator:
         return {"cache": self._prior, "decoder_cache": self._stateful.detokenizer if self._stateful else None}
 
     @cached_property
+    @isolated
     def _scorer(self) -> Scorer:
         return Scorer(self.world.verifier(self.keywords["verifier"]), self.device)
+
+
+def _check_prompt(task: Task) -> None:
+    if not isinstance(task.prompt, str) or not task.prompt.strip():
+        raise SotoError(f"A prompt must be text that is not empty, got {task.prompt!r:.80}.")
+    if len(task.prompt) > MAX_PROMPT_CHARACTERS:
+        raise SotoError(f"A prompt has {len(task.prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}.")
 
 
 def _host(values: Tensor) -> np.ndarray:
