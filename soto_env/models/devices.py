@@ -32,7 +32,8 @@ class GraphRecorder:
         with torch.cuda.stream(self._stream):
             if self._latest is None:
                 work(given)  # cuBLAS sets up its workspace on a stream's first use.
-            graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # It makes state for the default generator, which other graphs share.
+                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
             try:
                 result = work(given)
             finally:

@@ -92,10 +92,10 @@ def compile_block(**options: Any) -> Callable[..., Tensor]:
     ) -> Tensor:
         images = len(x)
         x = torch.cat([x, x]) if images == 1 else x  # A size of 1 would get a graph of its own.
-        torch._dynamo.mark_dynamic(x, (0, 1))
-        torch._dynamo.mark_dynamic(sets, 0)
+        torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+        torch._dynamo.maybe_mark_dynamic(sets, 0)
         if bias is not None:
-            torch._dynamo.mark_dynamic(bias, 1)
+            torch._dynamo.maybe_mark_dynamic(bias, 1)
         return graph(block, x, vectors, sets, bias, keys)[:images, :keep]
 
     return run
