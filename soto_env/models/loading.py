@@ -38,6 +38,12 @@ def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    check_report(folder, report)
+    return model.requires_grad_(False).eval().to(device)
+
+
+def check_report(folder: Path, report: Mapping[str, Any]) -> None:
+    """Refuse a model whose loading report, from transformers or diffusers, lists a tensor at fault."""
     faults = [f"tensor {name} is missing" for name in sorted(report["missing_keys"])]
     faults += [f"tensor {name} has the wrong shape" for name, *_ in sorted(report["mismatched_keys"])]
     # DETR's checkpoint keeps the training counters of the batch norms that its network freezes.
@@ -45,7 +51,6 @@ def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.
     faults += [f"tensor {name} is left over" for name in sorted(extra)]
     if faults:
         raise SotoError(f"{folder} does not match its config: {faults[0]}.")
-    return model.requires_grad_(False).eval().to(device)
 
 
 def fetch_tokenizer(source: str | Path, licence: str | None = None) -> Path:

@@ -61,6 +61,8 @@ def describe_folder(folder: Path) -> dict[str, Any]:
         env = {"guidance": outline.guidance} if outline.guidance else {}
         other_model = {} if WORLDS_BY_WIDTH.get(outline.width) == "flexar-3b" else {"published": None}
         return {"base": base, "options": {"prior": str(folder)}, "env": env, **other_model}
+    if (folder / "model_index.json").is_file():
+        return {"base": f"diffusers:{folder}"}
     settings = hub.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     if "regularizer" in settings or "config" in settings:
         options = {"prior": None, "tokenizer": str(folder)}
@@ -68,7 +70,10 @@ def describe_folder(folder: Path) -> dict[str, Any]:
     if settings.get("model_type") in ("janus", "multi_modality"):
         large = settings.get("text_config", {}).get("hidden_size") == 4096
         return {"base": "janus-pro-7b" if large else "janus-pro-1b", "options": {"model": str(folder)}}
-    raise SotoError(f"{folder} holds no world.yaml, no FlexAR config.yaml, and no config.json of FlexTok or Janus.")
+    raise SotoError(
+        f"{folder} holds no world.yaml, no FlexAR config.yaml, no config.json of FlexTok or Janus, "
+        "and no model_index.json of a diffusers pipeline."
+    )
 
 
 def locate(source: str, folder: Path) -> str:

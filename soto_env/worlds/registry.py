@@ -16,19 +16,21 @@ from soto_env.worlds.world import World, WorldConfig
 # Each value names a `World` subclass. Other packages add theirs as entry points in the group below, so that a
 # YAML file only ever picks among installed loaders.
 FAMILIES = {
+    "diffusers": "soto_env.worlds.diffusion:DiffusionWorld",
     "flexar": "soto_env.worlds.flexar:FlexARWorld",
     "janus": "soto_env.worlds.janus:JanusWorld",
     "sprites": "soto_env.worlds.sprites.loader:SpritesWorld",
     "upstream": "soto_env.worlds.upstream:UpstreamWorld",
 }
 ENTRY_POINT_GROUP = "soto_env.worlds"
-UPSTREAM = "upstream:"
+UPSTREAM, DIFFUSERS = "upstream:", "diffusers:"
 
 
 def load_world(world: str | Path | WorldConfig | World = "sprites", device: str | torch.device | None = None) -> World:
     """Return a world by name, YAML file, or folder holding `world.yaml` or a checkpoint. Models load when first used.
 
-    `upstream:` before any of these has the authors' own packages run a FlexAR or FlexTok.
+    `upstream:` before any of these has the authors' own packages run a FlexAR or FlexTok. `diffusers:` comes
+    before the repository or folder of a diffusion pipeline.
     """
     if isinstance(world, World):
         if device is not None and pick_device(device) != pick_device(world.device):
@@ -47,13 +49,15 @@ def read_world_config(world: str | Path) -> WorldConfig:
     """Read a world's description, loading nothing."""
     if isinstance(world, str) and world.startswith(UPSTREAM):
         return as_upstream(read_world_config(world.removeprefix(UPSTREAM)))
+    if isinstance(world, str) and world.startswith(DIFFUSERS):
+        return WorldConfig.parse({"name": world, **_with_base({"base": world}, Path())})
     path = _find(world)
     if path.is_dir():
         from soto_env.worlds.folders import describe_folder
 
-        return WorldConfig.parse({"name": path.name, "folder": path, **_with_base(describe_folder(path))})
+        return WorldConfig.parse({"name": path.name, "folder": path, **_with_base(describe_folder(path), path)})
     name = path.parent.name if path.name == "world.yaml" else path.stem
-    return WorldConfig.parse({"name": name, "folder": path.parent, **_with_base(read_yaml(path))})
+    return WorldConfig.parse({"name": name, "folder": path.parent, **_with_base(read_yaml(path), path.parent)})
 
 
 def as_upstream(config: WorldConfig) -> WorldConfig:
@@ -91,14 +95,19 @@ def _find(world: str | Path) -> Path:
     return find_config("worlds", world).resolve()
 
 
-def _with_base(values: dict[str, Any]) -> dict[str, Any]:
-    """Complete a world file from the shipped world that it names as its `base`, merging mappings at any depth."""
+def _with_base(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Complete a world file from its `base`, a shipped world or a pipeline, merging mappings at any depth."""
     if "base" not in values:
         return values
     base, shipped = str(values.pop("base")), shipped_configs("worlds")
+    if base.startswith(DIFFUSERS):
+        from soto_env.worlds.diffusion import describe_pipeline
+        from soto_env.worlds.folders import locate
+
+        return _merge(describe_pipeline(locate(base.removeprefix(DIFFUSERS), folder)), values)
     if base not in shipped:
         raise SotoError(f"The base {base!r:.80} is not a shipped world. Nearest: {suggest(base, shipped)}.")
-    return _merge(_with_base(read_yaml(shipped[base])), values)
+    return _merge(_with_base(read_yaml(shipped[base]), folder), values)
 
 
 def _merge(base: Any, over: Any) -> Any:

@@ -22,7 +22,7 @@ from soto_env.tasks import Task
 from soto_env.worlds.memory import Footprint
 
 HASHED_EMBEDDING_SIZE = 64
-PHOTOGRAPHIC_FAMILIES = ("flexar", "janus", "upstream")
+PHOTOGRAPHIC_FAMILIES = ("diffusers", "flexar", "janus", "upstream")
 
 VerifierSpec = str | Mapping[str, Any] | Sequence[Any] | AnyVerifier
 

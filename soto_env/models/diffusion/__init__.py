@@ -1,0 +1,1 @@
+"""Diffusion models as ordered tokens, after denoising diffusion codebook models (Ohayon et al., 2025)."""
