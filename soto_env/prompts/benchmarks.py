@@ -1,12 +1,13 @@
-"""GenEval, COCO captions and DreamBench++: where their publishers keep them, and their layouts."""
+"""GenEval 1 and 2, COCO captions and DreamBench++: where their publishers keep them, and their layouts."""
 
 import json
+import re
 import sys
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from soto_env.errors import SotoError
@@ -40,6 +41,12 @@ SOURCES = {
         "sha256:5c48e0813e812e3c373fa5c8ed07a8f0a483be30272b4427b0559c8048e67c13",
         "MIT",
         "a photo of a bench",
+    ),
+    "geneval2": Source(
+        "https://raw.githubusercontent.com/facebookresearch/GenEval2/a6e82d2289e8d418f27f0adee77908b07060eea3/geneval2_data.jsonl",
+        "sha256:09233adbc9f877fba205f1a20efa4a8640e7e62a91dfd55893562bed8a928e43",
+        "CC BY-NC 4.0, for non-commercial use only",
+        "a red car and two dogs",
     ),
     # COCO's own host name has no valid certificate. This is the same bucket.
     "coco": Source(
@@ -81,6 +88,14 @@ def fetch(name: str) -> Path:
     return folder if source.unpack else file
 
 
+def is_coco(path: Path) -> bool:
+    """Whether a file is an archive, or a JSON object with annotations, as COCO publishes its captions."""
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() == ".zip"
+    text = read_text(path)
+    return bool(re.match(r"\s*{", text)) and '"annotations"' in text and '"image_id"' in text
+
+
 def read_coco(path: Path) -> Iterator[Task]:
     """Read each image's first caption, in order of image id, from a captions file or the archive that holds it."""
     try:
@@ -90,7 +105,7 @@ def read_coco(path: Path) -> Iterator[Task]:
         else:
             text = read_text(path)
         captions = {entry["image_id"]: entry["caption"].strip() for entry in json.loads(text)["annotations"][::-1]}
-        return (Task(captions[image]) for image in sorted(captions))
+        return (Task(captions[image], origin=f"{path}, image {image}") for image in sorted(captions))
     except SotoError:
         raise
     except OSError as error:
@@ -98,27 +113,25 @@ def read_coco(path: Path) -> Iterator[Task]:
     except (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
         raise SotoError(
             f"{path} does not hold COCO's captions ({type(error).__name__}: {error!s:.80}). "
-            "Your own prompts go in a .txt, .csv or .jsonl file, and DreamBench++ in an unpacked folder."
+            "Your own prompts go in a .txt, .csv or .json file, and DreamBench++ in an unpacked folder."
         ) from error
 
 
-def read_dreambench(folder: Path) -> Iterator[Task]:
+def find_dreambench(folder: Path) -> Path | None:
+    """Return the folder with DreamBench++'s `captions/` and `images/`, if it is this one or one inside it."""
+    found = (captions.parent for pattern in ("captions", "*/captions") for captions in sorted(folder.glob(pattern)))
+    return next((root.resolve() for root in found if (root / "images").is_dir()), None)
+
+
+def read_dreambench(root: Path) -> Iterator[Task]:
     """Read `captions/CATEGORY/NN.txt`, whose first line names the subject, with `images/CATEGORY/NN.jpg`."""
-    roots = [
-        captions.parent.resolve()
-        for pattern in ("captions", "*/captions")
-        for captions in sorted(folder.glob(pattern))
-        if (captions.parent / "images").is_dir()
-    ]
-    if not roots:
-        raise SotoError(f"The folder {folder} lacks DreamBench++'s captions/ and images/. Name a prompt file instead.")
-    for path in sorted((roots[0] / "captions").rglob("[!.]*.txt")):
-        name = path.relative_to(roots[0] / "captions")
-        images = [roots[0] / "images" / name.with_suffix(suffix) for suffix in IMAGE_SUFFIXES]
+    for path in sorted((root / "captions").rglob("[!.]*.txt")):
+        name = path.relative_to(root / "captions")
+        images = [root / "images" / name.with_suffix(suffix) for suffix in IMAGE_SUFFIXES]
         if not (image := next(filter(Path.is_file, images), None)):
             raise SotoError(f"The reference image {images[0]} does not exist.")
         for task in list(read_lines(path))[1:]:
-            yield Task(task.prompt, reference=image, tag=name.parent.name or None)
+            yield replace(task, reference=image, tag=name.parent.name or None)
 
 
 def _unpack(file: Path, folder: Path) -> None:

@@ -1,31 +1,39 @@
-"""A user's prompt files, as editors and spreadsheets save them."""
+"""A user's prompt files, as editors, spreadsheets and benchmarks save them."""
 
-import csv
+import difflib
 import io
 import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from soto_env import questions
 from soto_env.errors import SotoError
 from soto_env.geneval import record_from_json
+from soto_env.prompts.tables import (
+    DELIMITERS,
+    FIELDS,
+    HEADER_ROWS,
+    Header,
+    RowError,
+    find_header,
+    read_rows,
+    split_names,
+)
 from soto_env.tasks import Task
 
 MAX_BYTES = 100_000_000
 MAX_PROMPTS = 100_000
-HEADER_ROWS = 20
-DELIMITERS = ",;\t|"
+CLAUSE_KEYS = ("include", "exclude")
 FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # Left by copying from Markdown.
 NOT_TEXT = re.compile("[\x00-\x08\x0e-\x1f\ud800-\udfff]")  # Control codes, and halves of characters.
-FIELDS = {
-    **dict.fromkeys(("prompt", "prompts", "caption"), "prompt"),
-    **dict.fromkeys(("tag", "category"), "tag"),
-    "reference": "reference",
-}
+BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")  # What precedes each item of a JSON list.
 
 
 def gather(path: Path, tasks: Iterable[Task]) -> list[Task]:
@@ -60,110 +68,181 @@ def read_text(path: Path, opener: Callable[[], Any] | None = None) -> str:
 
 def read_lines(path: Path) -> Iterator[Task]:
     """Read one prompt a line."""
-    for number, line in _lines(path):
-        with _at(path, number):
-            task = _task({"prompt": line}, path)
-        yield task
+    for number, line in _numbered(read_text(path)):
+        yield _task({"prompt": line}, path, f"{path}, line {number}")
 
 
-def read_jsonl(path: Path) -> Iterator[Task]:
-    """Read one JSON object a line, which may be a GenEval record."""
-    for number, line in _lines(path):
-        with _at(path, number):
-            try:
-                entry = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise SotoError(f"Expected one whole JSON object a line: {getattr(error, 'msg', error)}.") from error
-            if not isinstance(entry, dict):
-                raise SotoError('Expected one JSON object a line, such as {"prompt": "a cat"}.')
-            task = _task({FIELDS[key]: value for key, value in entry.items() if key in FIELDS}, path)
-            if entry.keys() & {"include", "exclude"}:
-                record = record_from_json({key: value for key, value in entry.items() if key != "reference"})
-                task = Task(task.prompt, record, task.reference)
+def read_txt(path: Path) -> Iterator[Task]:
+    """Read one prompt a line, or a table if the file has a header: spreadsheets save tab-separated text as .txt."""
+    text = read_text(path)
+    lines = list(islice(io.StringIO(text), HEADER_ROWS))
+    if (header := find_header(lines)) and _heads_table(header, lines):
+        yield from read_table(path)
+        return
+    for task in read_lines(path):
+        if "\t" in task.prompt:
+            raise SotoError(
+                f"{task.origin}: This line has a tab, so it may hold several columns. "
+                "Remove the tab, or add a header with a 'prompt' column and name the file .tsv."
+            )
         yield task
 
 
 def read_table(path: Path) -> Iterator[Task]:
-    """Read the rows below the first one with a `prompt` cell. The delimiter is that which splits that row most."""
-    text = read_text(path)
-    headers = [(*found, delimiter) for delimiter in DELIMITERS if (found := _find_header(text, delimiter))]
-    if not headers:
+    """Read the rows below the header, which names a `prompt` column."""
+    lines = io.StringIO(read_text(path)).readlines()
+    if (header := find_header(lines)) is None:
+        if (line := next(filter(str.strip, lines), None)) is None:
+            return
+        first = max((split_names(line, delimiter) for delimiter in DELIMITERS), key=len)
         raise SotoError(
-            f"{path} has no column named 'prompt' in its first {HEADER_ROWS} rows. "
-            "Add a header, or save one prompt a line as .txt."
+            f"{path} has no column named 'prompt' in its first {HEADER_ROWS} rows. It starts with {_listed(first)}. "
+            "Name the column of prompts 'prompt', or save one prompt a line as .txt."
         )
-    start, header, delimiter = min(headers, key=lambda found: (found[0], -len(found[1])))
-    names = [FIELDS.get(name) for name in header]
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise SotoError(f"{path} has two columns for the {twice}. Rename one.")
-    # A single column needs no delimiter, and programs that use semicolons leave its commas unquoted.
-    rows = _rows(text, delimiter if len(header) > 1 else "\0", strict=True)
-    while True:
-        with _at(path, rows.line_num + 1):
-            number, row = rows.line_num + 1, next(rows, None)
-            if row is None:
-                return
-            cells = [cell.strip() for cell in row]
-            if number <= start or not any(cells) or _names(cells) == header:
-                continue
-            if len(cells) < len(header) or any(cells[len(header) :]):
-                hint = f" Put quotes around text that holds {delimiter!r}." if len(cells) > len(header) else ""
-                raise SotoError(f"Expected {len(header)} cells, as in the header, got {len(cells)}.{hint}")
-            task = _task({name: cell for name, cell in zip(names, cells, strict=False) if name}, path)
-        yield task
+    try:
+        for number, fields in read_rows(lines, header, MAX_PROMPTS + 1):
+            yield _task(fields, path, f"{path}, line {number}")
+    except RowError as error:
+        raise SotoError(f"{path}, {error}") from error
+
+
+def read_jsonl(path: Path) -> Iterator[Task]:
+    """Read one JSON object or string a line."""
+    for number, line in _numbered(read_text(path)):
+        origin = f"{path}, line {number}"
+        try:
+            entry = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise SotoError(
+                f"{origin}: Expected one whole JSON object a line: {getattr(error, 'msg', error)}."
+            ) from error
+        yield _json_task(entry, path, origin)
+
+
+def read_json(path: Path) -> Iterator[Task]:
+    """Read a JSON list of objects or strings, which may be under the key `prompts`."""
+    text = read_text(path)
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and text.lstrip().startswith("{"):
+            return read_jsonl(path)
+        raise SotoError(f"{path}, line {error.lineno}: This is not JSON: {error.msg}.") from error
+    except (ValueError, RecursionError) as error:
+        raise SotoError(f"Cannot read {path}: {error!s:.80}.") from error
+    if isinstance(document, list):
+        places = (f"line {line}, item {number}" for number, line in enumerate(_item_lines(text), 1))
+        return (_json_task(entry, path, f"{path}, {place}") for entry, place in zip(document, places, strict=False))
+    if isinstance(document, dict) and isinstance(entries := document.get("prompts"), list):
+        return (_json_task(entry, path, f"{path}, item {number}") for number, entry in enumerate(entries, 1))
+    return iter([_json_task(document, path, str(path))])
+
+
+def read_folder(folder: Path) -> Iterator[Task]:
+    """Read one prompt from each .txt file, in order of name, with 2.txt before 10.txt."""
+    paths = [path for path in folder.glob("[!.]*.[tT][xX][tT]") if path.is_file()]
+    if not paths:
+        raise SotoError(
+            f"The folder {folder} has neither .txt files of one prompt each nor DreamBench++'s captions/ and images/. "
+            "Name a prompt file instead."
+        )
+    for path in sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(20), path.stem.lower()), path)):
+        tasks = gather(path, read_lines(path))
+        if len(tasks) > 1:
+            raise SotoError(
+                f"{path} has {len(tasks):,} lines, but each file in a folder must hold one prompt on one line. "
+                "To read one prompt a line, name the file itself."
+            )
+        yield tasks[0]
 
 
 READERS: dict[str, Callable[[Path], Iterator[Task]]] = {
-    ".txt": read_lines,
+    ".txt": read_txt,
     ".csv": read_table,
     ".tsv": read_table,
+    ".json": read_json,
     ".jsonl": read_jsonl,
 }
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def _numbered(text: str) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank, with their numbers. Files that were joined have a byte-order mark within."""
-    lines = (line.removeprefix("\ufeff").strip() for line in io.StringIO(read_text(path)))
+    lines = (line.removeprefix("\ufeff").strip() for line in io.StringIO(text))
     return ((number, line) for number, line in enumerate(lines, 1) if line)
 
 
-def _rows(text: str, delimiter: str, strict: bool = False) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+def _heads_table(header: Header, lines: list[str]) -> bool:
+    """Whether a line of a .txt file is a header, and not a prompt such as "a meme, caption, funny"."""
+    if len(header.names) > 1 and header.delimiter == "\t":
+        return True
+    is_first = not "".join(lines[: header.line - 1]).strip()
+    is_prose = f"{header.delimiter} " in lines[header.line - 1] and not all(header.fields)
+    return is_first and not is_prose and header.names != ["caption"]
 
 
-def _names(cells: Iterable[str]) -> list[str]:
-    return [cell.strip("\ufeff \xa0\t").lower() for cell in cells]
+def _item_lines(text: str) -> Iterator[int]:
+    """Yield the line on which each item of a valid JSON list starts."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while gap := BEFORE_ITEM.match(text, end):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        yield line
+        _, end = decoder.raw_decode(text, start)
 
 
-def _find_header(text: str, delimiter: str) -> tuple[int, list[str]] | None:
-    """Return the header's line number and its names."""
-    rows = _rows(text[: csv.field_size_limit()], delimiter)
-    for names in map(_names, islice(rows, HEADER_ROWS)):
-        if "prompt" in map(FIELDS.get, names):
-            return rows.line_num, names
-    return None
+def _json_task(entry: Any, path: Path, origin: str) -> Task:
+    """Read a string, or an object that may have GenEval's clauses or GenEval 2's questions."""
+    if isinstance(entry, str):
+        return _task({"prompt": entry}, path, origin)
+    with _at(origin):
+        if not isinstance(entry, dict):
+            raise SotoError(f'Expected a prompt, or an object such as {{"prompt": "a cat"}}, got {entry!r:.40}.')
+        # A key that is spelt exactly wins over its other cases, and `prompt` over `caption`.
+        values = {key.strip().lower(): value for key, value in entry.items()} | entry
+        fields = {field: values[key] for key, field in reversed(FIELDS.items()) if key in values}
+        if "prompt" not in fields:
+            raise SotoError(f"There is no key named 'prompt', only {_listed(entry)}. Name that of the prompt 'prompt'.")
+        for key in values:
+            if meant := _misspelt_clause_key(key):
+                raise SotoError(f"The key {key!r} would be ignored. Did you mean {meant!r}?")
+        clauses = {key: values[key] for key in CLAUSE_KEYS if key in values}
+        record = record_from_json(clauses | {"tag": fields.get("tag")}) if clauses else None
+        asked = questions.questions_from_json(values[questions.KEY]) if questions.KEY in values else ()
+    if asked and "atom_count" in values:  # GenEval 2 reports its results by the number of facts in a prompt.
+        fields.setdefault("tag", f"{values['atom_count']} atoms")
+    task = _task(fields, path, origin)
+    return replace(task, record=record, tag=None if record else task.tag, questions=asked) if record or asked else task
 
 
-def _task(fields: Mapping[str, Any], path: Path) -> Task:
-    for name, value in fields.items():
-        if not isinstance(value, str | None):
-            raise SotoError(f"The {name} must be text, got {value!r:.40}.")
-        if stray := NOT_TEXT.search(value or ""):
-            raise SotoError(f"The {name} holds {stray[0]!a}, which is not text.")
-    prompt, tag, reference = ((fields.get(name) or "").strip() for name in ("prompt", "tag", "reference"))
-    if not prompt:
-        raise SotoError('The "prompt" is missing or empty.')
-    image = (path.parent / Path(reference).expanduser()).resolve() if reference else None
-    if image and not image.is_file():
-        raise SotoError(f"The reference image {image} does not exist.")
-    return Task(unicodedata.normalize("NFC", prompt).replace("\xa0", " "), reference=image, tag=tag or None)
+@lru_cache(maxsize=256)
+def _misspelt_clause_key(key: str) -> str | None:
+    matches = [] if key.lower() in CLAUSE_KEYS else difflib.get_close_matches(key, CLAUSE_KEYS, n=1, cutoff=0.85)
+    return matches[0] if matches else None
+
+
+def _task(fields: Mapping[str, Any], path: Path, origin: str) -> Task:
+    with _at(origin):
+        for name, value in fields.items():
+            if not isinstance(value, str | None):
+                raise SotoError(f"The {name} must be text, got {value!r:.40}.")
+            if stray := NOT_TEXT.search(value or ""):
+                raise SotoError(f"The {name} holds {stray[0]!a}, which is not text.")
+        prompt, tag, reference = ((fields.get(name) or "").strip() for name in ("prompt", "tag", "reference"))
+        if not prompt:
+            raise SotoError('The "prompt" is missing or empty.')
+        image = (path.parent / Path(reference).expanduser()).resolve() if reference else None
+        if image and not image.is_file():
+            raise SotoError(f"The reference image {image} does not exist.")
+    prompt = unicodedata.normalize("NFC", prompt).replace("\xa0", " ")
+    return Task(prompt, reference=image, tag=tag or None, origin=origin)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"{name!r:.40}" for name in islice(names, 12)) or "nothing"
 
 
 @contextmanager
-def _at(path: Path, line: int) -> Iterator[None]:
+def _at(origin: str) -> Iterator[None]:
     try:
         yield
-    except csv.Error as error:
-        raise SotoError(f"{path}, line {line}: Check the quotes in this row: {error}.") from error
-    except ValueError as error:
-        raise SotoError(f"{path}, line {line}: {error}") from error
+    except (ValueError, OSError) as error:
+        raise SotoError(f"{origin}: {error}") from error

@@ -8,7 +8,7 @@ from random import Random
 
 from soto_env.errors import SotoError, suggest
 from soto_env.prompts import benchmarks
-from soto_env.prompts.files import READERS, gather
+from soto_env.prompts.files import READERS, gather, read_folder
 from soto_env.tasks import Task
 
 SPRITES_SETS = ("sprites-train", "sprites-test", "sprites-hard")
@@ -17,7 +17,7 @@ Prompts = str | Path | Sequence[str | Task]
 
 
 def load_tasks(prompts: Prompts) -> Sequence[Task]:
-    """Return the tasks of a list, a named set, a prompt file, or a local copy of a benchmark."""
+    """Return the tasks of a list, a named set, a prompt file or folder, or a local copy of a benchmark."""
     if not isinstance(prompts, str | Path | Iterable):
         raise SotoError(f"Prompts must be a list, a file or a named set, got {prompts!r:.80}.")
     if not isinstance(prompts, str | Path):
@@ -29,12 +29,14 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
     path = (
         benchmarks.fetch(benchmarks.NAMES[str(prompts)]) if prompts in benchmarks.NAMES else Path(prompts).expanduser()
     )
-    readers = READERS | {".json": benchmarks.read_coco, ".zip": benchmarks.read_coco}
-    read = benchmarks.read_dreambench if prompts and path.is_dir() else readers.get(path.suffix.lower())
+    if prompts and path.is_dir():
+        root = benchmarks.find_dreambench(path)
+        return gather(path, benchmarks.read_dreambench(root) if root else read_folder(path))
+    read = benchmarks.read_coco if benchmarks.is_coco(path) else READERS.get(path.suffix.lower())
     if read is None:
         raise SotoError(
-            f"Prompts must be a .txt, .csv, .tsv or .jsonl file, or a named set, got {str(prompts)!r:.80}. "
-            f"Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *benchmarks.NAMES])}."
+            f"Prompts must be a .txt, .csv, .tsv, .json or .jsonl file, a folder or a named set, "
+            f"got {str(prompts)!r:.80}. Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *benchmarks.NAMES])}."
         )
     tasks = gather(path, read(path))
     return tasks[: benchmarks.COCO_PROMPTS] if path.name in benchmarks.COCO_FILES and prompts != "coco-all" else tasks

@@ -1,5 +1,6 @@
 """Prompt files, and the named benchmarks from a local stand-in for their publishers."""
 
+import csv
 import hashlib
 import io
 import json
@@ -14,13 +15,16 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from toy_world import ToyVerifier, toy_world
 
-from soto_env import SotoError, Task
+from soto_env import Simulator, SotoError, Task
 from soto_env.prompts import benchmarks
 from soto_env.prompts import files as prompt_files
 from soto_env.prompts.sets import limit_tasks, load_tasks
+from soto_env.prompts.tables import find_header, read_rows
+from soto_env.questions import questions_from_json
 
 SAMPLES = Path(__file__).parent / "samples"
 PROMPTS = ["a photo of a red car", "a photo of two dogs, asleep", 'a café sign that says "open"', "a kite; high up"]
@@ -68,6 +72,94 @@ def test_a_single_column_keeps_its_commas(load):
     assert load("a.csv", 'prompt\na cat, asleep\n"a cat, asleep"') == [Task("a cat, asleep")] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        (
+            "a.tsv",
+            'Prompt\tCategory\n"TEA" on a mug\tsigns\n"an owl"\t',
+            [('"TEA" on a mug', "signs"), ("an owl", None)],
+        ),
+        (
+            "a.csv",
+            'id,prompt\n1,"Tea, please" on a "mug"\n"2" ,an owl',
+            [('"Tea, please" on a "mug"', None), ("an owl", None)],
+        ),
+        ("a.csv", 'Prompt\n"Macro" of a bee, in sun', [('"Macro" of a bee, in sun', None)]),
+        ("a.csv", 'prompt,tag\n"an owl, asleep\nin a tree",birds', [("an owl, asleep\nin a tree", "birds")]),
+        ("a.tsv", "id\tprompt\ttag\tnote\n1\tan owl\tbirds\n2\ta cat", [("an owl", "birds"), ("a cat", None)]),
+        ("a.csv", "Prompts\nfirst draft\n\nid,prompt,tag\n1,an owl,birds", [("an owl", "birds")]),
+        ("a.csv", "Prompts,\n,\nprompt,\nan owl,", [("an owl", None)]),
+        ("a.csv", "prompt\nan owl\na meme, caption, funny", [("an owl", None), ("a meme, caption, funny", None)]),
+        ("a.csv", "prompt,tag\nan owl,birds,\na cat,pets,", [("an owl", "birds"), ("a cat", "pets")]),
+        ("a.csv", "prompt,tag\nan owl, birds\na cat, pets", [("an owl", "birds"), ("a cat", "pets")]),
+        ("a.txt", 'prompt\ttag\r\n"an owl, a hen"\tbirds\r\n', [("an owl, a hen", "birds")]),
+        ("a.txt", 'Prompt\n"an owl, a hen"', [("an owl, a hen", None)]),
+        ("a.txt", "a meme, caption, funny\nprompt", [("a meme, caption, funny", None), ("prompt", None)]),
+        (
+            "a.json",
+            '["an owl", {"id": 7, "Prompt": "a cat", "Category": "pets"}]',
+            [("an owl", None), ("a cat", "pets")],
+        ),
+        ("a.json", '{"name": "mine", "prompts": ["an owl"]}', [("an owl", None)]),
+        ("a.json", '{"prompt": "an owl"}\n{"prompt": "a cat"}', [("an owl", None), ("a cat", None)]),
+        ("a.jsonl", '{"prompt": "an owl", "caption": "An owl sits."}\n"a cat"', [("an owl", None), ("a cat", None)]),
+    ],
+)
+def test_files_as_benchmarks_publish_and_people_type_them(load, name, text, expected):
+    assert [(task.prompt, task.tag) for task in load(name, text)] == expected
+
+
+@given(
+    rows=st.lists(st.tuples(*[st.text('ab1 ,;"', min_size=1).map(lambda text: f"x{text}".strip())] * 2), min_size=1),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+@settings(max_examples=200)
+def test_whatever_a_csv_writer_saves_is_read_back(rows, delimiter, quoting):
+    csv.writer(stream := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([("prompt", "tag"), *rows])
+    lines = stream.getvalue().splitlines(keepends=True)
+    assert [(row["prompt"], row["tag"]) for _, row in read_rows(lines, find_header(lines), len(rows))] == rows
+
+
+def test_a_folder_holds_one_prompt_a_file(tmp_path):
+    with pytest.raises(SotoError, match=r"neither \.txt files"):
+        load_tasks(tmp_path)
+    for name, text in {"10.txt": "a cat\n", "2.TXT": "\ufeffan owl", "._2.txt": "\0", "notes.md": "x"}.items():
+        (tmp_path / name).write_text(text, "utf-8")
+    assert load_tasks(tmp_path) == [Task("an owl"), Task("a cat")]
+    (tmp_path / "more.txt").write_text("a hen\na dog")
+    with pytest.raises(SotoError, match=r"more\.txt has 2 lines"):
+        load_tasks(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "place"),
+    [
+        ("a.txt", "an owl\n\n{}", "line 3"),
+        ("a.csv", 'prompt\n"an\nowl"\n{}', "line 4"),
+        ("a.jsonl", '"an owl"\n"{}"', "line 2"),
+        ("a.json", '[\n"an owl",\n"{}"\n]', "line 3, item 2"),
+    ],
+)
+@pytest.mark.parametrize("prompt", ["a dragon", "a unicorn", "long " * 3000], ids=["world", "verifier", "length"])
+def test_a_prompt_that_is_refused_later_is_named_by_its_line(load, name, text, place, prompt):
+    class Picky(ToyVerifier):
+        def check(self, task):
+            if "unicorn" in task.prompt:
+                raise SotoError("No unicorns.")
+
+    with pytest.raises(SotoError, match=f"{name}, {place}: (This world|No unicorns|A prompt has)"):
+        Simulator(toy_world(), Picky()).prepare(load(name, text.format(prompt)))
+
+
+def test_questions_are_kept_and_other_keys_beside_a_record_are_ignored(load):
+    record = {"prompt": "an owl", "tag": "single_object", "include": [{"class": "owl", "count": 1}]}
+    assert load("a.jsonl", json.dumps(record | {"index": "007"})) == load("b.jsonl", json.dumps(record))
+    (task,) = load("c.jsonl", json.dumps({"prompt": "an owl", "atom_count": 3, "vqa_list": [["An owl?", "Yes"]]}))
+    assert (task.tag, task.questions) == ("3 atoms", questions_from_json([["An owl?", "Yes"]]))
+
+
 def test_records_and_references_are_kept(load, tmp_path):
     (tmp_path / "cat.png").touch()
     (task,) = load(
@@ -94,7 +186,28 @@ def test_records_and_references_are_kept(load, tmp_path):
         ("a.jsonl", '{"prompt": 7}', "must be text"),
         ("a.jsonl", r'{"prompt": "\ud800"}', "not text"),
         ("a.jsonl", '{"prompt": "a", "tag": "t", "include": [{"class": "a", "count": 1, "color": "Red."}]}', "'red'"),
-        ("a.json", '["a cat"]', "does not hold COCO's captions"),
+        ("a.csv", "id,words\n1,a cat", "no column named 'prompt'.*starts with 'id', 'words'"),
+        ("a.csv", "prompt,tag\nan owl, a hen,\na cat,pets", "line 2: Expected 2 cells.*quotes"),
+        ("a.csv", "prompt,tag\nan owl, a hen,", "line 2: Expected 2 cells"),
+        ("a.csv", "prompt,tag\na cat,pets\n1,000 owls,", "line 3: Expected 2 cells"),
+        ("a.csv", "prompt,tag\na cat,pets\nan owl, a hen", "line 3: Is 'a hen' part of the prompt"),
+        ("a.csv", "id,prompt,tag\na grey owl,birds", "line 2: Expected 3 cells"),
+        ("a.csv", 'prompt,tag\n"a sign for "tea"",signs', "line 2: Check the quotes"),
+        ("a.tsv", 'prompt\ttag\n"Stop, on a sign\tx\nan owl\ty\na nail of 3"\tz', "line 2: .*closes on line 4"),
+        ("a.csv", 'prompt,tag\n"Stop on a sign,x\nan owl,y\na nail of 3",z', "line 2: .*closes on line 4"),
+        ("a.csv", 'prompt\n"Stop on a sign\nan owl\na nail of 3"', "line 2: .*closes on line 4"),
+        ("a.txt", "an owl\na cat\tpets", r"line 2: This line has a tab.*\.tsv"),
+        ("a.json", '[\n"an owl",\n {"words": "a cat"}]', "line 3, item 2: .*no key named 'prompt', only 'words'"),
+        ("a.json", '["an owl",\n"a cat",\n', "line 3: This is not JSON"),
+        ("a.json", '[["an owl"]]', "item 1: Expected a prompt"),
+        ("a.json", "[ ]", "no prompts"),
+        ("a.json", '{"annotations": [{"image_id": 1}]}', "does not hold COCO's captions"),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "tag": "t", "include": [{"class": "a", "count": 1, "size": 2}]}',
+            "include.0.size",
+        ),
+        ("a.jsonl", '{"prompt": "a", "tag": "t", "exlude": []}', "Did you mean 'exclude'"),
         ("a.xlsx", "", r"must be a \.txt"),
     ],
 )
