@@ -12,8 +12,10 @@ from torch import Tensor
 
 from soto_agents.recordings import Source, check_recording, record
 from soto_env.errors import SotoError
+from soto_env.isolation import isolated
 from soto_env.search import Answer, Node, Simulator, State
-from soto_env.settings import Settings
+from soto_env.search.config import EnvSettings
+from soto_env.settings import Settings, merge
 from soto_env.tasks import Task
 
 MAX_BUDGET = 1_000_000
@@ -23,11 +25,14 @@ class SearchAgent(Settings):
     """An agent is its settings. Those left unset come from the world's YAML file, under the agent's name.
 
     Attributes:
+        name: The key of the agent's settings in a world's YAML file.
+        env_defaults: The class's own defaults for env keywords. Every other source of settings wins over them.
         env: Env keywords that suit the agent, such as `schedule`. Keywords given to the env itself win.
         record: A folder to which every search adds its scored nodes.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = ""
+    env_defaults: ClassVar[Mapping[str, Any]] = {}
 
     env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     record: str | None = None
@@ -42,6 +47,7 @@ class SearchAgent(Settings):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         return cls(**values)
 
+    @isolated
     def search(self, env: Any, tasks: Iterable[Task | str], budget: float = 64, seed: int = 0) -> list[Answer]:
         """Answer each task within `budget`. `env` is a `Simulator` or one of our envs, whose episode is left alone."""
         check_budget(budget)
@@ -52,17 +58,31 @@ class SearchAgent(Settings):
             raise SotoError(f"Expected a Simulator, or an env from gym.make or gym.make_vec, got {env!r:.80}.")
         given = [task if isinstance(task, Task) else Task(task) for task in tasks]
         simulator.prepare(given)
-        agent = self.parse(self.defaults(simulator) | self.model_dump(exclude_unset=True))
-        suited = {key: value for key, value in agent.env.items() if key not in simulator.keywords}
-        simulator = simulator.variant(**suited)
+        agent, simulator = self.resolve(simulator)
         if self.record:  # A folder that cannot take the nodes should not cost a search.
             Path(self.record).mkdir(parents=True, exist_ok=True)
             check_recording(Path(self.record), Source.of(simulator, given[0].prompt))
-        with torch.no_grad():
-            answers = agent.solve(simulator, given, budget, seed)
+        answers = agent.solve(simulator, given, budget, seed)
         if self.record:
             record(Path(self.record), simulator, answers)
         return answers
+
+    def resolve(self, simulator: Simulator) -> tuple[Self, Simulator]:
+        """Return the agent and the simulator with every setting filled in, loading no model.
+
+        From weakest to strongest: `env_defaults`, the world's settings for the env, `defaults`, this agent's own
+        settings, and the env's keywords. Resolving the result again changes nothing.
+        """
+        world, keywords = simulator.world.config, simulator.given
+        # The defaults depend on the prior, which this agent's own settings may choose.
+        defaults = self.defaults(simulator.variant(**merge(self.env, keywords)))
+        agent = self.parse(merge(defaults, self))
+        settings = EnvSettings.resolve(world, agent.env, keywords, defaults=self.env_defaults)
+        return agent, simulator.variant(**dict(settings))
+
+    def suits(self, simulator: Simulator) -> bool:
+        """Return whether this agent can be the default for a simulator. It loads no model."""
+        return True
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         """Return the settings that suit a simulator."""

@@ -1,10 +1,10 @@
 """Beam search, as in the SoTo paper (EPFL-VILAB/search-over-tokens)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -43,11 +43,12 @@ class Beam(SearchAgent):
 
     Attributes:
         width: The beams kept, as far as the budget gives each of them two children.
-        children: The most children of one beam. It is at most the env's `num_candidates`, if that was given.
+        children: The most children of one beam. It is at most the env's `num_candidates`.
         ratio: Without a `width`, the children of one beam divided by the width.
     """
 
     name = "beam"
+    env_defaults: ClassVar[Mapping[str, Any]] = {"num_candidates": MAX_POOL}
 
     width: PositiveInt | None = None
     children: PositiveInt | None = None
@@ -63,7 +64,7 @@ class Beam(SearchAgent):
         return {"width": 5, "children": max(round(vocab_size / 100), 2), "env": {"schedule": schedule}}
 
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
-        plan = self.plan(simulator, budget)
+        plan = self._plan(simulator, budget)
         _check_memory(simulator, plan, len(tasks))
         count = max(math.ceil(step.pool / step.beams) for step in plan)
         simulator = simulator.variant(num_candidates=count)
@@ -89,7 +90,10 @@ class Beam(SearchAgent):
 
     def plan(self, simulator: Simulator, budget: float) -> list[Step]:
         """Return the steps of the largest search that fits the budget."""
+        agent, simulator = self.resolve(simulator)
+        return agent._plan(simulator, budget)
 
+    def _plan(self, simulator: Simulator, budget: float) -> list[Step]:
         def fits(extra: int) -> bool:
             return simulator.costs.in_units(_cost(simulator, self._steps(simulator, extra))) <= budget
 
@@ -111,7 +115,7 @@ class Beam(SearchAgent):
         return steps
 
     def _children(self, simulator: Simulator) -> int:
-        limit = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else MAX_POOL
+        limit = simulator.settings.num_candidates
         return min(self.children or limit, limit, simulator.world.detokenizer.vocab_size)
 
     def _width(self, pool: int, children: int) -> int:

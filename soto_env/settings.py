@@ -1,4 +1,4 @@
-"""Frozen, typed settings that reject unknown keys, and the YAML files that hold them."""
+"""Frozen, typed settings that reject unknown keys, how layers of them merge, and the YAML files that hold them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -41,6 +41,50 @@ class Settings(BaseModel):
             return SotoError(f"The setting {name!r} is missing.")
         reason = fault["msg"].removeprefix("Value error, ").removesuffix(".")
         return SotoError(f"Bad {name or 'settings'} {fault['input']!r:.80}: {reason[0].lower()}{reason[1:]}.")
+
+
+def merge(*layers: Any) -> dict[str, Any]:
+    """Merge layers of settings key by key at every depth. Later layers win, and a list is replaced whole.
+
+    A layer, or a value within it, may be a mapping, a dataclass, or `Settings`, of which the fields given count.
+    """
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in as_layer(layer).items():
+            below = merged.get(key)
+            # An object replaces another object whole, so that it keeps its class.
+            nested = any(isinstance(v, Mapping) for v in (below, value)) and _is_layer(below) and _is_layer(value)
+            merged[key] = merge(below, value) if nested else value
+    return merged
+
+
+def as_layer(values: Any) -> dict[str, Any]:
+    """Return the keys and values that a layer of `merge` sets."""
+    if isinstance(values, BaseModel):
+        return {name: value for name, value in values if name in values.model_fields_set}
+    return {field.name: getattr(values, field.name) for field in fields(values)} if is_dataclass(values) else {**values}
+
+
+def _is_layer(value: Any) -> bool:
+    return isinstance(value, Mapping | BaseModel) or is_dataclass(value)
+
+
+def nest(key: str, value: Any) -> dict[str, Any]:
+    """Turn `a.b` and a value into `{"a": {"b": value}}`."""
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Return the layer that `--set a.b=VALUE` flags stand for. Each value is YAML."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")) or key.count(".") > MAX_YAML_DEPTH:
+            raise SotoError(f"--set takes KEY=VALUE, got {assignment!r:.80}.")
+        layers.append(nest(key.strip(), parse_yaml(text, f"the value of {key}")))
+    return merge(*layers)
 
 
 def check_names(given: Iterable[str], known: Collection[str]) -> None:

@@ -44,9 +44,9 @@ def test_scripted_searches_equal_the_built_in_agents(world):
     costs = Simulator(world).costs
     budget = 30.5 * (1 + costs.allowance / costs.unit)  # About 30 samples, however dear the prior is.
     scripted = run("script_a_search", world=world, prompt=PROMPT, budget=budget, seed=3)
-    # `env={}` turns down the env keywords that a world has tuned for each agent.
-    for name, agent in {"best-of-n": BestOfN(env={}), "beam": Beam(width=2, children=3, env={})}.items():
-        (expected,), answer = agent.search(Simulator(world), [PROMPT], budget, seed=3), scripted[name]
+    simulator = Simulator(world, **dict(Simulator(world).settings))  # Keywords win over each agent's tuned settings.
+    for name, agent in {"best-of-n": BestOfN(), "beam": Beam(width=2, children=3)}.items():
+        (expected,), answer = agent.search(simulator, [PROMPT], budget, seed=3), scripted[name]
         assert (answer.tokens, answer.seed, answer.actions) == (expected.tokens, expected.seed, expected.actions)
         assert (answer.score, answer.spent) == pytest.approx((expected.score, expected.spent), abs=1e-4)
         assert sorted(node.tokens for node in answer.trace) == sorted(node.tokens for node in expected.trace)

@@ -8,6 +8,7 @@ from typing import Any, Self
 from soto_agents.base import SearchAgent
 from soto_agents.policy_files import WEIGHTS, PolicyInfo, WorldStamp, read_policy_info
 from soto_env.search import Simulator
+from soto_env.settings import merge
 
 
 class SavedAgent(SearchAgent):
@@ -33,7 +34,7 @@ class SavedAgent(SearchAgent):
         return read_policy_info(Path(self.policy))
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
-        return super().defaults(simulator) | {"env": self.info.env}
+        return merge(super().defaults(simulator), {"env": self.info.env})
 
     def check_world(self, simulator: Simulator, prompt: str) -> None:
         """Refuse a world other than the policy's. `prompt` is any that the simulator can draw."""

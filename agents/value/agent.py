@@ -1,10 +1,10 @@
 """The `learned` agent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -18,6 +18,7 @@ from soto_agents.value.network import ValueNetwork, ValueShape
 from soto_env.errors import SotoError
 from soto_env.randomness import normal
 from soto_env.search import Answer, Simulator, State
+from soto_env.search.config import MAX_CANDIDATES
 from soto_env.tasks import Task
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -29,13 +30,14 @@ class Learned(SavedAgent):
     Attributes:
         policy: The network's folder, by default the one shipped for the world.
         width: The beams behind each sample, at most `children`.
-        children: The candidates valued for each beam. It is at most the env's `num_candidates`, if that was given.
+        children: The candidates valued for each beam. It is at most the env's `num_candidates`.
         trust: The weight of the prior's log-probability beside the standardised value. It keeps the search among
             sequences like those that the network has seen.
         jitter: The noise added to each value. Without it, the samples of all seeds would be nearly the same.
     """
 
     name = "learned"
+    env_defaults: ClassVar[Mapping[str, Any]] = {"num_candidates": MAX_CANDIDATES}
 
     policy: str = ""
     width: PositiveInt = 12
@@ -54,8 +56,8 @@ class Learned(SavedAgent):
             raise SotoError(f"The policy {saved.policy} is not a value network. Pass its folder as the agent.")
         shape = ValueShape.parse(saved.info.network)
         network = load_network(Path(saved.policy), lambda: ValueNetwork(shape, saved.info.world), simulator.device)
-        given = simulator.settings.num_candidates if "num_candidates" in simulator.keywords else self.children
-        guide = _Guide(network, self.width, min(self.children, given), self.trust, self.jitter)
+        children = min(self.children, simulator.settings.num_candidates)
+        guide = _Guide(network, self.width, children, self.trust, self.jitter)
 
         def fits(guide: _Guide) -> bool:
             return simulator.costs.in_units(guide.cost(simulator)) <= budget

@@ -1,13 +1,15 @@
 """The env's keywords, and the schedule that they describe."""
 
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from soto_env.errors import SotoError
 from soto_env.protocols import Quality
-from soto_env.settings import Settings
+from soto_env.settings import Settings, merge
+from soto_env.worlds import WorldConfig
 
 MAX_CANDIDATES = 65_536
 LINEAR_STEPS = 8
@@ -28,7 +30,7 @@ class EnvSettings(Settings):
         top_k: Keep this many tokens; 0 keeps all.
         top_p: Keep the likeliest tokens until they hold this much probability; 0 and 1 keep all.
         guidance: The prior's classifier-free guidance; 1 is none.
-        quality: A full-quality decode, by default the world's.
+        quality: A full-quality decode. Keys that are left out are the world's.
         micro_batch: The most images decoded or scored at once, by default the world's.
         cache_mb: The memory for recently decoded images.
         reward: `delta` pays each change of score; `final` scores only the finished prefix.
@@ -45,12 +47,20 @@ class EnvSettings(Settings):
     top_k: NonNegativeInt = 0
     top_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     guidance: NonNegativeFloat = 1.0
-    quality: Quality | None = None
-    micro_batch: PositiveInt | None = None
+    quality: Quality = Quality()
+    micro_batch: PositiveInt = 32
     cache_mb: NonNegativeFloat = 128
     reward: Literal["delta", "final"] = "delta"
     observe: tuple[Literal["pixels", "candidate_scores"], ...] = ()
     on_masked: Literal["first", "raise"] = "first"
+
+    @classmethod
+    def resolve(cls, world: WorldConfig, *layers: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Self:
+        """Merge `defaults`, the world's settings and `layers`, key by key at every depth. Later ones win."""
+        own = {"quality": world.quality, "micro_batch": world.micro_batch}
+        # For these two keywords, None asks for the world's.
+        given = ({k: v for k, v in layer.items() if not (v is None and k in own)} for layer in (world.env, *layers))
+        return cls.parse(merge(defaults or {}, own, *given))
 
     @property
     def num_actions(self) -> int:

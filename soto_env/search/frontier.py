@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from soto_env.errors import SotoError
@@ -15,7 +15,7 @@ from soto_env.randomness import derive_seeds
 from soto_env.search.answers import Answer, Node
 from soto_env.search.simulator import Simulator
 from soto_env.search.state import State
-from soto_env.settings import Settings
+from soto_env.settings import Settings, merge
 from soto_env.tasks import Task
 
 EXPAND, PREVIEW, SCORE = range(3)
@@ -31,7 +31,7 @@ class FrontierSettings(Settings):
     Attributes:
         budget: The most that an episode spends, in full decodes with their scoring.
         frontier_size: F, the number of nodes held at once.
-        preview: The quality of a preview, by default a quarter of the flow steps, unguided.
+        preview: The quality of a preview. Keys that are left out give a quarter of the flow steps, unguided.
         price: What the return loses for each unit of budget spent.
         max_steps: The step at which an episode is stopped, by default enough to spend the budget on whole samples
             twice over.
@@ -40,7 +40,7 @@ class FrontierSettings(Settings):
 
     budget: Annotated[float, Field(ge=1, le=1_000_000)] = 16
     frontier_size: Annotated[int, Field(ge=3, le=4096)] = 32
-    preview: Quality | None = None
+    preview: dict[str, Any] | InstanceOf[Quality] | None = None
     price: NonNegativeFloat = 0.0
     max_steps: PositiveInt | None = None
     step_flops: NonNegativeFloat = 0.0
@@ -50,6 +50,10 @@ class FrontierSettings(Settings):
         """Return these settings, and the other keywords."""
         own = {name: value for name, value in keywords.items() if name in cls.model_fields}
         return cls.parse(own), {name: value for name, value in keywords.items() if name not in own}
+
+
+class _Preview(Settings):
+    preview: Quality
 
 
 @dataclass(eq=False)
@@ -89,7 +93,8 @@ class Frontier:
         if simulator.settings.observe:
             raise SotoError("SoTo/Search-v0 has nothing extra to observe: a policy previews or scores what it wants.")
         self.simulator, self.settings = simulator, settings
-        self.preview = settings.preview or Quality(max(simulator.quality.steps // 4, 1), 1.0, False)
+        preview = merge(Quality(max(simulator.quality.steps // 4, 1), 1.0, False), settings.preview or {})
+        self.preview = _Preview.parse({"preview": preview}).preview
         self.size, self.num_actions = settings.frontier_size, 3 * settings.frontier_size + 2
         self.max_steps = settings.max_steps or math.ceil(2 * settings.budget * (len(simulator.schedule) + 2))
         floats = [(name, np.float32) for name in ("logprobs", "scores", "previews", "parent_scores")]

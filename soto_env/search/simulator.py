@@ -24,6 +24,7 @@ from soto_env.search.scoring import Scorer, Scores
 from soto_env.search.state import Batch, CacheOwners, Proposal, State, join, merge
 from soto_env.search.stateful import StatefulDecoder
 from soto_env.settings import check_names
+from soto_env.settings import merge as merge_settings
 from soto_env.tasks import Task, check_each
 from soto_env.worlds import World, load_world
 from soto_env.worlds.memory import Memory
@@ -55,24 +56,30 @@ class Simulator:
         check_names(keywords, KEYWORDS)
         self.world = load_world(world, device)
         self.device = self.world.device
-        self.settings = EnvSettings.parse(self.world.config.env | keywords)
+        self.settings = EnvSettings.resolve(self.world.config, keywords)
         self.keywords: dict[str, Any] = {"world": world, "verifier": verifier, "device": device, **keywords}
-        self.quality = self.settings.quality or self.world.config.quality
-        self.micro_batch = self.settings.micro_batch or self.world.config.micro_batch
+        self.quality, self.micro_batch = self.settings.quality, self.settings.micro_batch
         self.ledger = Ledger()
+        self._source: Simulator | None = None  # The simulator that this is a variant of.
         self._batches, self._images = MicroBatches(), ImageCache(self.settings.cache_mb)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves out the models and the cached images. It gets the models from its world."""
         return without_cached(self) | {"_images": ImageCache(self.settings.cache_mb)}
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The `keywords` that are among the `settings`: the strongest layer of them."""
+        return {name: value for name, value in self.keywords.items() if name in EnvSettings.model_fields}
+
     def variant(self, **keywords: Any) -> "Simulator":
         """Return a simulator with other `settings`. It shares the models, ledger and images, but not the states."""
-        EnvSettings.parse(keywords)
-        given = {name: value for name, value in self.keywords.items() if name != "world"}
-        other = Simulator(self.world, **given | keywords)
+        check_names(keywords, EnvSettings.model_fields)
+        other = Simulator(
+            self.world, self.keywords["verifier"], self.keywords["device"], **merge_settings(self.given, keywords)
+        )
         other.keywords["world"] = self.keywords["world"]
-        other.ledger, other._images, other._scorer = self.ledger, self._images, self._scorer
+        other.ledger, other._images, other._source = self.ledger, self._images, self._source or self
         other._batches = self._batches
         return other
 
@@ -383,6 +390,8 @@ class Simulator:
     @cached_property
     @isolated
     def _scorer(self) -> Scorer:
+        if self._source is not None:
+            return self._source._scorer
         return Scorer(self.world.verifier(self.keywords["verifier"]), self.device)
 
 

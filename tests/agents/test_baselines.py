@@ -74,12 +74,12 @@ def test_a_wide_enough_beam_is_exhaustive_search(agent):
 
 
 def test_a_wide_enough_beam_finds_the_best_episode(world, prompts):
-    simulator = Simulator(world, schedule=[1, 2, world.detokenizer.max_length], num_candidates=3)
+    simulator = Simulator(world, schedule=[1, 2, world.detokenizer.max_length], num_candidates=3, temperature=1)
     episodes = torch.tensor(list(product(range(3), repeat=3)))
     state = simulator.start(prompts[:1] * len(episodes))
     for actions in episodes.T:
         state = simulator.advance(state, actions)
-    (answer,) = Beam(width=9, children=3, env={}).search(simulator, prompts[:1], budget=1e6)
+    (answer,) = Beam(width=9, children=3).search(simulator, prompts[:1], budget=1e6)
     assert len(answer.trace) == 3 + 9 + 27
     assert answer.score == pytest.approx(simulator.score(state).max().item(), abs=1e-4)
 
@@ -112,10 +112,8 @@ def test_searches_use_their_budget_and_beat_plain_sampling(name):
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_a_budget_of_one_buys_the_plain_sample(agent_for, world, prompts, name):
-    simulator = Simulator(world)
-    (answer,), (sample,) = (
-        agent.search(simulator, prompts[:1], 1) for agent in (agent_for(name, world, env={}), Direct(env={}))
-    )
+    simulator = Simulator(world, **dict(Simulator(world).settings))  # Keywords win over each agent's tuned settings.
+    (answer,), (sample,) = (agent.search(simulator, prompts[:1], 1) for agent in (agent_for(name, world), Direct()))
     assert (answer.tokens, answer.spent) == (sample.tokens, 1)
 
 
