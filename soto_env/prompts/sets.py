@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from soto_env.errors import SotoError, suggest
-from soto_env.prompts import benchmarks
+from soto_env.prompts import benchmarks, cifar
 from soto_env.prompts.files import READERS, gather, read_folder
 from soto_env.tasks import Task
 
@@ -22,6 +22,8 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
         raise SotoError(f"Prompts must be a list, a file or a named set, got {prompts!r:.80}.")
     if not isinstance(prompts, str | Path):
         return [task if isinstance(task, Task) else Task(task) for task in prompts]
+    if prompts in cifar.SETS:
+        return cifar.prompt_set(str(prompts))
     if prompts in SPRITES_SETS:
         from soto_env.worlds.sprites.prompt_sets import prompt_set
 
@@ -36,7 +38,7 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
     if read is None:
         raise SotoError(
             f"Prompts must be a .txt, .csv, .tsv, .json or .jsonl file, a folder or a named set, "
-            f"got {str(prompts)!r:.80}. Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *benchmarks.NAMES])}."
+            f"got {str(prompts)!r:.80}. Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *cifar.SETS, *benchmarks.NAMES])}."
         )
     tasks = gather(path, read(path))
     return tasks[: benchmarks.COCO_PROMPTS] if path.name in benchmarks.COCO_FILES and prompts != "coco-all" else tasks
