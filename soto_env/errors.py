@@ -2,10 +2,19 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class SotoError(ValueError):
     """Bad input: a prompt, setting or file. The command line prints the message and exits 2."""
+
+
+class CheckpointError(SotoError):
+    """A model's config or tensors are not what its loader knows. `paths` are the files or folders at fault."""
+
+    def __init__(self, message: str, *paths: Path) -> None:
+        super().__init__(message)
+        self.paths = paths
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

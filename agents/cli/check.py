@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import tyro
 
 from soto_agents.cli.options import flag
+from soto_env.errors import CheckpointError, SotoError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +25,25 @@ class Check:
     device: Annotated[str | None, flag("DEVICE")] = None
     """Such as cpu or cuda:1. Default: the best one present."""
     out: Annotated[Path | None, flag("DIR")] = None
-    """A folder for check.png, which shows the pictures. Default: write nothing."""
+    """A folder for check.png, which shows the pictures. A refused checkpoint is described there, or else here."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 
     def run(self) -> None:
+        try:
+            self._check()
+        except CheckpointError as error:
+            from soto_env.reporting.refusal import write_refusal
+
+            folder = self.out or Path()
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                note = f"Wrote its config and tensor shapes to {write_refusal(error, folder)}, for a bug report."
+            except OSError as reason:
+                note = f"Its config and tensor shapes could not be written to {folder}: {reason.strerror}."
+            raise SotoError(f"{error}\n{note}") from error
+
+    def _check(self) -> None:
         from soto_env.reporting.check_pictures import contact_sheet
         from soto_env.reporting.checks import Checker
         from soto_env.worlds import load_world

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from soto_env.errors import SotoError
+from soto_env.errors import CheckpointError, SotoError
 
 Layout = Callable[[str], Sequence[str]]
 """Maps a key of a module's state dict to its names in the file. Several names are equal parts along dimension 0."""
@@ -106,4 +106,4 @@ def check_shapes(path: Path, expected: dict[str, list[int]], found: dict[str, li
             faults.append(f"tensor {name} has shape {shape}, expected {expected[name]}")
     if faults:
         more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
-        raise SotoError(f"{path} does not match its config: {faults[0]}{more}")
+        raise CheckpointError(f"{path} does not match its config: {faults[0]}{more}", path)

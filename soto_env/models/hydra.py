@@ -10,7 +10,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from soto_env.errors import SotoError
+from soto_env.errors import CheckpointError, SotoError
 
 REQUIRED: Any = object()
 
@@ -46,7 +46,7 @@ class Node:
         self._read.update(fields)
 
     def refuse(self, field: str, reason: str) -> NoReturn:
-        raise SotoError(f"{self._file}: {self._path}{field} {reason}")
+        raise CheckpointError(f"{self._file}: {self._path}{field} {reason}", self._file)
 
     def value(self, field: str, default: Any = REQUIRED) -> Any:
         """Return a field with its references resolved."""

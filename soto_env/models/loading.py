@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from soto_env import hub
-from soto_env.errors import SotoError
+from soto_env.errors import CheckpointError, SotoError
 from soto_env.models.checkpoint import check_shapes
 
 
@@ -50,7 +50,7 @@ def check_report(folder: Path, report: Mapping[str, Any]) -> None:
     extra = [name for name in report["unexpected_keys"] if not name.endswith(".num_batches_tracked")]
     faults += [f"tensor {name} is left over" for name in sorted(extra)]
     if faults:
-        raise SotoError(f"{folder} does not match its config: {faults[0]}.")
+        raise CheckpointError(f"{folder} does not match its config: {faults[0]}.", folder)
 
 
 def fetch_tokenizer(source: str | Path, licence: str | None = None) -> Path:
@@ -85,7 +85,7 @@ def reading(path: Path) -> Iterator[None]:
         raise SotoError(f"Cannot read {path}: it is damaged, or holds more than tensors.") from error
     except Exception as error:
         reason = " ".join(str(error).split())
-        raise SotoError(f"Cannot load {path}: {type(error).__name__}: {reason:.200}") from error
+        raise CheckpointError(f"Cannot load {path}: {type(error).__name__}: {reason:.200}", path) from error
 
 
 def count_flops(module: nn.Module, *args: Tensor, **kwargs: Tensor) -> float:

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from soto_env import hub
-from soto_env.errors import SotoError
+from soto_env.errors import CheckpointError
 from soto_env.models.checkpoint import check_shapes
 from soto_env.models.loading import reading
 
@@ -37,9 +37,13 @@ class Pretrained:
     def config(self, kind: Any) -> Any:
         """Return the settings as `kind`, one of transformers' config classes."""
         if (found := self.settings.get("model_type")) != kind.model_type:
-            raise SotoError(f"{self.source}: model_type is {found!r}, expected {kind.model_type!r}.")
-        with reading(Path(self.source)):
+            raise self.refusal(f"model_type is {found!r}, expected {kind.model_type!r}")
+        with reading(self.fetch()):
             return kind.from_dict(self.settings)
+
+    def refusal(self, reason: str) -> CheckpointError:
+        """Return the error for a config that cannot be run."""
+        return CheckpointError(f"{self.source}: {reason}.", self.fetch())
 
     def load(
         self,
@@ -62,7 +66,7 @@ class Pretrained:
                 for stored in file.keys():  # noqa: SIM118
                     if stored in keys or (stored.startswith(owned) and stored not in copies):
                         found[stored] = file.get_slice(stored).get_shape()
-        check_shapes(Path(self.source), {stored: list(state[key].shape) for stored, key in keys.items()}, found)
+        check_shapes(self.fetch(), {stored: list(state[key].shape) for stored, key in keys.items()}, found)
         for path in paths:
             with reading(path), safe_open(path, framework="pt") as file:
                 for stored in keys.keys() & file.keys():

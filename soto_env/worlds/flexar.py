@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from soto_env import hub
-from soto_env.errors import SotoError
+from soto_env.errors import CheckpointError, SotoError
 from soto_env.models.checkpoint import empty_weights
 from soto_env.models.flexar import FlexAR, FlexARPrior, Release, T5Encoder, load_flexar, read_release
 from soto_env.models.flexar.labels import class_prompt
@@ -28,6 +28,7 @@ from soto_env.worlds.world import World, check_agreement
 WEIGHTS_FILE = "model.safetensors"
 PRIOR_LICENCE = "Apache-2.0"
 TOKENIZER_LICENCE = "the Apple Machine Learning Research Model License, for non-commercial research"
+UPSTREAM_HINT = "If the files are sound, the authors' code may run them: put 'upstream:' before the world's name."
 
 
 class FlexAROptions(Settings):
@@ -95,12 +96,12 @@ class FlexARWorld(FlexARFiles):
     def load_detokenizer(self) -> FlexTok:
         _ = self._tokenizer_config  # A refusal should not cost the download.
         folder = self.tokenizer_folder(WEIGHTS_FILE)
-        with self._refusing():
+        with _refusing(folder):
             return load_flextok(folder, device=self.device, dtype=self.dtype)
 
     def build_prior(self) -> FlexARPrior:
         release = replace(self._release, folder=self.prior_folder(WEIGHTS_FILE))
-        with self._refusing():
+        with _refusing(release.folder):
             model = load_flexar(release, device=self.device, dtype=self.dtype)
         if release.config.text_width is None:
             return FlexARPrior(model)
@@ -127,36 +128,38 @@ class FlexARWorld(FlexARFiles):
     @cached_property
     def _tokenizer_config(self) -> FlexTokConfig:
         folder = self.tokenizer_folder()
-        with self._refusing():
+        with _refusing(folder):
             return read_flextok(folder)
 
     @cached_property
     def _release(self) -> Release:
         """The prior's config, checked against those of the tokenizer and the text encoder."""
         folder = self.prior_folder()
-        with self._refusing():
+        with _refusing(folder):
             release = read_release(folder)
         prior, tokenizer = release.config, self._tokenizer_config
         layout = release.token_grid if is_grid(release.token_grid) else "ordered"
-        check_agreement(
-            self._source("tokenizer"),
-            token_layout=(layout, "ordered" if tokenizer.registers else tokenizer.grid),
-            vocabulary_size=(prior.vocab_size, tokenizer.vocab_size),
-            sequence_length=(prior.max_length, tokenizer.length),
-            latent_size=((release.latent_size,) * 2, tokenizer.latent_shape[1:]),
-        )
+        with _refusing(folder, self.tokenizer_folder(), hint=""):
+            check_agreement(
+                self._source("tokenizer"),
+                token_layout=(layout, "ordered" if tokenizer.registers else tokenizer.grid),
+                vocabulary_size=(prior.vocab_size, tokenizer.vocab_size),
+                sequence_length=(prior.max_length, tokenizer.length),
+                latent_size=((release.latent_size,) * 2, tokenizer.latent_shape[1:]),
+            )
         if prior.text_width is not None:
             width = t5_source(self.text_encoder).settings.get("d_model")
             check_agreement(self.text_encoder, text_width=(prior.text_width, width))
         return release
 
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
-        try:
-            yield
-        except SotoError as error:
-            hint = "If the files are sound, the authors' code may run them: put 'upstream:' before the world's name."
-            raise SotoError(f"{str(error).rstrip('.')}. {hint}") from error
+
+@contextmanager
+def _refusing(*folders: Path, hint: str = UPSTREAM_HINT) -> Iterator[None]:
+    """Blame the checkpoints in `folders` for any refusal."""
+    try:
+        yield
+    except SotoError as error:
+        raise CheckpointError(f"{str(error).rstrip('.')}. {hint}".strip(), *folders) from error
 
 
 def _licence(source: str) -> str | None:

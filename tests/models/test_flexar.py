@@ -205,6 +205,13 @@ def test_empty_batches(kind):
     assert prior.embed_prompts([]).shape == prior.embed_prompts(prompts)[:0].shape
 
 
+@both_kinds
+def test_a_prompts_embedding_is_the_mean_of_its_vectors(kind):
+    prior, prompts, _, _ = golden(kind)
+    vectors, mask = prior.encode_prompts(prompts * 2)
+    assert_close((vectors * mask[..., None]).sum(1) / mask.sum(1, keepdim=True), prior.embed_prompts(prompts * 2))
+
+
 def test_misuse_is_refused():
     prior = golden("t2i")[0]
     with pytest.raises(SotoError, match="past 15 tokens"):

@@ -1,7 +1,10 @@
 """`soto check` passes sound models and fails broken ones."""
 
 import json
+import re
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -135,3 +138,42 @@ def test_the_two_backends_are_compared(taught, monkeypatch, twin, status):
     monkeypatch.setattr(registry, "_build", lambda text, device: twin(WorldConfig.model_validate_json(text), device))
     found = statuses(FlexARWorld(registry.read_world_config(taught)), "likelihood")
     assert (found["upstream decoder"], found["upstream prior"]) == (status, status)
+
+
+def refusal(soto, world, *flags):
+    status, _, error = soto("check", "--world", str(world), "--verifier", "likelihood", *flags)
+    assert status == 2
+    return Path(re.search(r"shapes to (.+), for a bug report", error)[1]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "tensor"),
+    [
+        ("flexar/config.yaml", "is_causal: true", "is_causal: false", "head.linear.weight F32 [512, 16]"),
+        ("flexar/config.yaml", "num_blocks: 1", "num_blocks: 2", "head.linear.weight F32 [512, 16]"),
+        ("flexar/config.yaml", "owner/flextok", "owner/gridtok", "dec_from_latents.proj.weight F32"),
+        ("flextok/config.json", "FlexTransformer", "OtherTransformer", "dec_from_latents.proj.weight F32"),
+        ("janus/config.json", '"intermediate_size": 48', '"intermediate_size": 40', "up_proj.weight F32 [48, 32]"),
+        ("janus/config.json", '"num_key_value_heads": 2', '"num_key_value_heads": 1', "k_proj.weight F32 [32, 32]"),
+    ],
+)
+def test_a_refused_checkpoint_is_described_for_a_bug_report(soto, downloads, tmp_path, file, old, new, tensor):
+    path = shutil.copytree(downloads, tmp_path / "copy") / file
+    path.write_text(path.read_text().replace(old, new))
+    text = refusal(soto, tmp_path / "copy" / ("janus" if "janus" in file else "flexar"))
+    assert path.read_text() in text and tensor in text
+
+
+def test_a_refused_config_gets_its_shapes_from_the_hub_without_the_weights(soto, downloads, tmp_path, monkeypatch):
+    folder = tmp_path / "models--owner--prior" / "snapshots" / "abc"
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text("model: {}")
+    assert "could not be read: Offline" in refusal(soto, folder, "--out", "new")
+
+    def headers(name, revision):
+        tensors = {f"{name}@{revision}": SimpleNamespace(dtype="F32", shape=[2, 3])}
+        return SimpleNamespace(files_metadata={"model.safetensors": SimpleNamespace(tensors=tensors)})
+
+    monkeypatch.setattr("huggingface_hub.get_safetensors_metadata", headers)
+    assert "owner/prior@abc F32 [2, 3]" in refusal(soto, folder, "--out", "new")
+    assert len(list((tmp_path / "new").iterdir())) == 2

@@ -97,3 +97,9 @@ def test_full_sizes_have_the_published_parameter_counts(tmp_path, width, depth, 
     # The paper's round figures for the language models, and that of LlamaGen's VQ-16, which Janus uses.
     assert (language / 1e9, vq / 1e6) == (pytest.approx(billions, rel=0.08), pytest.approx(72, abs=0.5))
     assert (janus.vocab_size, janus.max_length) == (16_384, 576)
+
+
+def test_a_prompts_vectors_are_its_token_embeddings(ours, theirs):
+    vectors, mask = ours.prior.encode_prompts(PROMPTS)
+    assert mask.sum(1).tolist() == [12, 8]
+    torch.testing.assert_close(vectors[1, :8], theirs.get_input_embeddings().weight[[0, 3, 6, 14, 13, 4, 6, 2]])

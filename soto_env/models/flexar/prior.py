@@ -120,6 +120,20 @@ class FlexARPrior:
             table = torch.stack([prompt.pooled for prompt in self._encode(unique) or self._empty])
         return table[to_device(which, like.device)]
 
+    @torch.no_grad()
+    def encode_prompts(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Return the text encoder's float32 hidden states [B, M, E], and a mask [B, M] of the real positions.
+
+        A class has one position, its start vector.
+        """
+        device = self.model.start.device
+        if self._encode is None:
+            return self.embed_prompts(prompts)[:, None], torch.ones(len(prompts), 1, dtype=torch.bool, device=device)
+        unique, which = distinct(prompts)
+        hidden, mask = self._encode.encoder.encode(unique or [""])
+        rows = to_device(which, device)
+        return hidden.to(device).float()[rows], mask.to(device).bool()[rows]
+
     def flops(self, position: int, guidance: float) -> float:
         """Return the cost of one row's logits for the token at `position`.
 

@@ -35,10 +35,10 @@ def t5_source(name: str | Path) -> Pretrained:
 
 def empty_t5(source: Pretrained) -> Any:
     """Build a T5's encoder on the meta device, from its config alone."""
-    source.fetch()  # A repository that is not there should not cost the import.
+    folder = source.fetch()  # A repository that is not there should not cost the import.
     from transformers import T5Config, T5EncoderModel
 
-    with reading(Path(source.source)), empty_weights():
+    with reading(folder), empty_weights():
         return T5EncoderModel(source.config(T5Config)).encoder
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from soto_env.errors import SotoError
 from soto_env.models.devices import attention_backends
@@ -130,6 +131,12 @@ class JanusPrior:
     def join(self, caches: Sequence[PriorCache]) -> FlexARCache:
         """Concatenate the rows of caches that were started with the same guidance."""
         return FlexARCache.join([own_cache(cache) for cache in caches])
+
+    @torch.no_grad()
+    def encode_prompts(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Return the float32 embeddings of each prompt's tokens [B, M, D], and a mask [B, M] of the real positions."""
+        ids = pad_sequence([torch.tensor(self._prompts(prompt)[0]) for prompt in prompts], True, -1).to(self._device)
+        return self._llama.embed_tokens(ids.clamp(min=0)).float(), ids >= 0
 
     def flops(self, position: int, guidance: float) -> float:
         """Return the cost of one row's logits. Work that depends on the prompt's length is left out."""

@@ -36,10 +36,10 @@ class Janus:
         self.config = self.files.config(JanusConfig)
         text = self.config.text_config
         if text.model_type != "llama":
-            raise SotoError(f"{source}: text_config.model_type is {text.model_type!r}, expected 'llama'.")
+            raise self.files.refusal(f"text_config.model_type is {text.model_type!r}, expected 'llama'")
         if text.num_key_value_heads != text.num_attention_heads:
-            raise SotoError(f"{source}: text_config.num_key_value_heads must equal num_attention_heads.")
-        with reading(Path(source)), empty_weights():
+            raise self.files.refusal("text_config.num_key_value_heads must equal num_attention_heads")
+        with reading(self.files.fetch()), empty_weights():
             self.model: Any = JanusModel(self.config)
         self.vocab_size: int = self.config.vq_config.num_embeddings
         self.max_length: int = self.config.vq_config.num_patches**2
