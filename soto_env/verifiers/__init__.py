@@ -5,6 +5,20 @@ A verifier's name stands for a subclass of `VerifierOptions`, whose fields are i
 group `soto_env.verifiers`. Checking a spec imports that module, so it leaves heavy imports to `load`.
 """
 
-from soto_env.verifiers.spec import VerifierOptions, load_verifier, parse_verifier, verifier_names
+from soto_env.verifiers.spec import (
+    VerifierOptions,
+    describe_verifier,
+    load_verifier,
+    parse_verifier,
+    register_verifier,
+    verifier_names,
+)
 
-__all__ = ["VerifierOptions", "load_verifier", "parse_verifier", "verifier_names"]
+__all__ = [
+    "VerifierOptions",
+    "describe_verifier",
+    "load_verifier",
+    "parse_verifier",
+    "register_verifier",
+    "verifier_names",
+]

@@ -11,6 +11,7 @@ from soto_env.models.loading import assign_weights
 from soto_env.tasks import Task
 from soto_env.verifiers.backbones.embedding import ImageEncoder
 from soto_env.verifiers.backbones.open_clip_models import OpenClip
+from soto_env.verifiers.inputs import takes_images
 from soto_env.verifiers.spec import VerifierOptions
 
 MODEL = "timm/vit_large_patch14_clip_224.openai"
@@ -32,6 +33,7 @@ class Aesthetic:
         self._weight = weight.to(encoder.device, torch.float32)
         self._bias = bias
 
+    @takes_images
     def score(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
         return (self.encoder(images) * self._weight).sum(1) + self._bias
 

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from soto_env import hub
 from soto_env.models.loading import load_pretrained, reading
-from soto_env.verifiers.backbones.embedding import ImageEncoder, ReferenceSimilarity, Tower
+from soto_env.verifiers.backbones.embedding import ImageEncoder, ReferenceOptions, ReferenceSimilarity, Tower
 from soto_env.verifiers.backbones.transformers_models import FILES, PROCESSOR, read_preprocess
-from soto_env.verifiers.spec import VerifierOptions
 
 MODEL = "facebook/dinov2-small"
 
 
-class Options(VerifierOptions):
+class Options(ReferenceOptions):
     """The cosine of class tokens. `model` is the repository or folder of a DINOv2 in transformers' format."""
+
+    label = "dino"
 
     model: str = MODEL
 
@@ -25,7 +26,7 @@ class Options(VerifierOptions):
 
         tower = Tower(load_pretrained(AutoModel, folder, device, dtype), _class_token)
         with reading(folder):  # Counting FLOPs is the first call, where a model of another kind fails.
-            return ReferenceSimilarity("dino", ImageEncoder(tower, read_preprocess(folder), device, dtype))
+            return ReferenceSimilarity(self.label, ImageEncoder(tower, read_preprocess(folder), device, dtype))
 
 
 def _class_token(model: Any, pixels: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from soto_env import hub
 from soto_env.errors import SotoError
 from soto_env.models.checkpoint import check_shapes
 from soto_env.models.loading import assign_weights, reading
-from soto_env.verifiers.backbones.embedding import ImageEncoder, ReferenceSimilarity
+from soto_env.verifiers.backbones.embedding import ImageEncoder, ReferenceOptions, ReferenceSimilarity
 from soto_env.verifiers.backbones.preprocess import (
     CLIP_MEAN,
     CLIP_STD,
@@ -22,7 +22,6 @@ from soto_env.verifiers.backbones.preprocess import (
     Preprocess,
     normalize,
 )
-from soto_env.verifiers.spec import VerifierOptions
 
 RELEASE = (
     "https://github.com/ssundaram21/dreamsim/releases/download/v0.2.0-checkpoints/dreamsim_ensemble_checkpoint.zip"
@@ -49,13 +48,15 @@ class Towers(nn.Module):
         return features - features.mean(1, keepdim=True)
 
 
-class Options(VerifierOptions):
+class Options(ReferenceOptions):
     """One minus DreamSim's distance.
 
     Attributes:
         model: The folder of the unzipped release. It has no published checksum, so it is not downloaded.
         backbone: The repository or folder of DINO ViT-B/16 in timm's format, which DreamSim takes from elsewhere.
     """
+
+    label = "dreamsim"
 
     model: str = Field("", validate_default=True)
     backbone: str = BACKBONE
@@ -75,7 +76,7 @@ class Options(VerifierOptions):
         clips = [_load_vit(folder / name, activation) for name, activation in CLIP_FILES.items()]
         _merge_adapter([dino, *clips], folder)
         preprocess = Preprocess(dino.patch_embed.img_size[0], "squash", mean=(0, 0, 0), std=(1, 1, 1))
-        return ReferenceSimilarity("dreamsim", ImageEncoder(Towers(dino, clips), preprocess, device, dtype))
+        return ReferenceSimilarity(self.label, ImageEncoder(Towers(dino, clips), preprocess, device, dtype))
 
 
 def _load_vit(path: Path, clip_activation: str | None) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,34 +18,48 @@ if TYPE_CHECKING:
     import torch
 
     from soto_env.protocols import AnyVerifier, PrefixVerifier, Selection, Verifier
+    from soto_env.tasks import Task
+
+    Own = Mapping[str, Callable[[], AnyVerifier]]
 
 GROUP = "soto_env.verifiers"
 
 BUILT_IN = {
-    "aesthetic": "aesthetic:Options",
-    "clip": "similarity:ClipOptions",
-    "cycle-reward": "cycle_reward:Options",
-    "dino": "dino:Options",
-    "dreamsim": "dreamsim:Options",
-    "dual-encoder": "similarity:DualEncoderOptions",
-    "grounded": "grounded.verifier:Options",
-    "hpsv2": "hpsv2:Options",
-    "image-reward": "image_reward:Options",
-    "likelihood": "likelihood:Options",
-    "pickscore": "pickscore:Options",
-    "siglip": "similarity:SiglipOptions",
-    "sprites": "spec:SpritesOptions",
+    "aesthetic": "soto_env.verifiers.aesthetic:Options",
+    "clip": "soto_env.verifiers.similarity:ClipOptions",
+    "cycle-reward": "soto_env.verifiers.cycle_reward:Options",
+    "dino": "soto_env.verifiers.dino:Options",
+    "dreamsim": "soto_env.verifiers.dreamsim:Options",
+    "dual-encoder": "soto_env.verifiers.similarity:DualEncoderOptions",
+    "grounded": "soto_env.verifiers.grounded.verifier:Options",
+    "hpsv2": "soto_env.verifiers.hpsv2:Options",
+    "image-reward": "soto_env.verifiers.image_reward:Options",
+    "likelihood": "soto_env.verifiers.likelihood:Options",
+    "pickscore": "soto_env.verifiers.pickscore:Options",
+    "siglip": "soto_env.verifiers.similarity:SiglipOptions",
+    "sprites": "soto_env.verifiers.spec:SpritesOptions",
 }
 SHIPPED_ENSEMBLES = ("paper",)
 MAX_DEPTH = 8
 
+_registered: dict[str, type[VerifierOptions]] = {}
+
 
 class VerifierOptions(Settings):
-    """The options of one verifier. A subclass adds fields and writes `load`."""
+    """The options of one verifier. A subclass adds fields and writes `load`.
+
+    Attributes:
+        precision: The working precision. Half precision is faster on a GPU, but its error can reorder siblings.
+    """
+
+    precision: Literal["float32", "float16", "bfloat16"] | None = None
 
     @abstractmethod
     def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
         """Build the verifier on `device`, with `dtype` as its working precision."""
+
+    def check(self, task: Task) -> None:
+        """Raise `SotoError` if the verifier could not score the task. This runs before anything is downloaded."""
 
 
 class SpritesOptions(VerifierOptions):
@@ -72,11 +86,19 @@ class EnsembleOptions(VerifierOptions):
     selection: Literal["sum", "rank", "min-max"] = "sum"
 
     def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
+        return self.assemble(lambda options: _load(options, device, dtype, {}))
+
+    def check(self, task: Task) -> None:
+        for options, _ in self.members:
+            options.check(task)
+
+    def assemble(self, load: Callable[[VerifierOptions], AnyVerifier]) -> WeightedEnsemble:
+        """Build each member with `load`. An inner ensemble adds its members."""
         from soto_env.protocols import Ensemble
 
         members: list[tuple[Verifier | PrefixVerifier, float]] = []
         for options, weight in self.members:
-            member = options.load(device, dtype)
+            member = load(options)
             if isinstance(member, Ensemble):
                 members += [(inner, weight * share) for inner, share in member.members]
             else:
@@ -95,11 +117,38 @@ class _Weight(Settings):
     weight: float
 
 
-def load_verifier(spec: Any, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> AnyVerifier:
-    """Build the verifier that `spec` describes (see `parse_verifier`), by default in float32."""
+def load_verifier(
+    spec: Any, device: torch.device | str = "cpu", dtype: torch.dtype | None = None, own: Own | None = None
+) -> AnyVerifier:
+    """Build the verifier that `spec` describes (see `parse_verifier`).
+
+    It works in its own `precision`, or else in `dtype`, or else in float32. `own` maps names to the loaders of
+    verifiers that a world supplies itself, which then stand for those names, in ensembles too.
+    """
     import torch
 
-    return parse_verifier(spec).load(torch.device(device), dtype or torch.float32)
+    return _load(parse_verifier(spec), torch.device(device), dtype or torch.float32, own or {})
+
+
+def describe_verifier(spec: Any) -> dict[str, Any]:
+    """Return a spec as JSON with every option filled in and every file read, the same for all its spellings.
+
+    `parse_verifier` accepts the result, unless the spec holds a live object: of that, only the class is named.
+    """
+    options = parse_verifier(spec)
+    if isinstance(options, _Live):
+        return {"name": _class_name(type(options.verifier))}
+    if isinstance(options, EnsembleOptions):
+        members = [describe_verifier(member) | {"weight": weight} for member, weight in options.members]
+        return {"members": members} | options.model_dump(mode="json", exclude={"members"})
+    return {"name": _name_of(options)} | options.model_dump(mode="json")
+
+
+def register_verifier(name: str, kind: type[VerifierOptions]) -> None:
+    """Add a verifier's name for this process, as an entry point would."""
+    if name in BUILT_IN or name in SHIPPED_ENSEMBLES:
+        raise SotoError(f"The name {name!r} is taken by a built-in verifier.")
+    _registered[name] = kind
 
 
 def parse_verifier(spec: Any) -> VerifierOptions:
@@ -116,8 +165,34 @@ def parse_verifier(spec: Any) -> VerifierOptions:
 
 
 def verifier_names() -> list[str]:
-    """Return the built-in names and those of installed plug-ins."""
-    return sorted({*BUILT_IN, *SHIPPED_ENSEMBLES, *entry_points(group=GROUP).names})
+    """Return the built-in names and those of plug-ins."""
+    return sorted({*BUILT_IN, *SHIPPED_ENSEMBLES, *_registered, *entry_points(group=GROUP).names})
+
+
+def _load(options: VerifierOptions, device: torch.device, dtype: torch.dtype, own: Own) -> AnyVerifier:
+    import torch
+
+    if options.precision:
+        dtype = getattr(torch, options.precision)
+    if isinstance(options, EnsembleOptions):
+        return options.assemble(lambda member: _load(member, device, dtype, own))
+    for name, load in own.items():
+        if type(options) is _options_class(name):
+            return load()
+    return options.load(device, dtype)
+
+
+def _name_of(options: VerifierOptions) -> str:
+    """Return the name that stands for the options' class, or else the class's own."""
+    path = _class_name(type(options))
+    names = [name for name, target in BUILT_IN.items() if target == path]
+    names += [name for name, kind in _registered.items() if kind is type(options)]
+    names = names or [entry.name for entry in entry_points(group=GROUP) if entry.value == path]
+    return names[0] if names else path
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _parse(spec: Any, depth: int) -> VerifierOptions:
@@ -152,7 +227,9 @@ def _parse(spec: Any, depth: int) -> VerifierOptions:
 
 def _options_class(name: str) -> type[VerifierOptions]:
     if name in BUILT_IN:
-        return EntryPoint(name, f"soto_env.verifiers.{BUILT_IN[name]}", GROUP).load()
+        return EntryPoint(name, BUILT_IN[name], GROUP).load()
+    if name in _registered:
+        return _registered[name]
     for entry in entry_points(group=GROUP, name=name):
         kind = entry.load()
         if not (isinstance(kind, type) and issubclass(kind, VerifierOptions)):
@@ -184,7 +261,7 @@ def _ensemble(spec: Mapping[str, Any], depth: int) -> VerifierOptions:
             members.append((parsed, weight))
     if not members:
         raise SotoError("An ensemble needs a member whose weight is not 0.")
-    return EnsembleOptions(members=tuple(members), selection=options.selection)
+    return options.model_copy(update={"members": tuple(members)})
 
 
 def _from_text(text: str) -> Any:

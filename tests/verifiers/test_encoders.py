@@ -195,6 +195,32 @@ def test_a_score_does_not_depend_on_the_batch(name, spec, verifier, tasks):
     torch.testing.assert_close(alone, together, atol=1e-4, rtol=1e-5)
 
 
+@each
+def test_uint8_images_and_a_callers_autocast_change_nothing(name, verifier, tasks):
+    expected = verifier(name).score(IMAGES, tasks)
+    assert torch.equal(verifier(name).score(torch.from_numpy(PIXELS).permute(0, 3, 1, 2), tasks), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(verifier(name).score(IMAGES, tasks), expected)
+
+
+@each
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (255 * IMAGES, "from 0 to 255"),
+        (2 * IMAGES - 1, "from -1 to 1"),
+        (IMAGES.permute(0, 2, 3, 1), "permute"),
+        (IMAGES[0], r"got \[3, 45, 63\]"),
+        ((255 * IMAGES).long(), "int64"),
+        (IMAGES[:1], "got 5 for 1 images"),
+        (PHOTOS, "got list"),
+    ],
+)
+def test_images_in_another_form_are_refused(name, verifier, tasks, images, message):
+    with pytest.raises(SotoError, match=message):
+        verifier(name).score(images, tasks)
+
+
 class OneDevice(TorchDispatchMode):
     """Fails where a GPU would, as the meta device accepts CPU tensors in places."""
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from soto_env import SotoError, Task, geneval
+from soto_env.protocols import Explains
 from soto_env.tasks import Clause, Record
 from soto_env.verifiers.grounded.colors import crop
 from soto_env.verifiers.grounded.detectors import Proposals
@@ -158,6 +159,27 @@ def test_scores_lie_between_0_and_1_whatever_the_neighbours(rows):
 def test_check_refuses_what_cannot_be_scored(record, message):
     with pytest.raises(SotoError, match=message):
         Grounded(Scripted([])).check(Task("a cat", record))
+
+
+def test_feedback_names_each_clause_with_its_score_and_box():
+    asked = Record("", (Clause("cat", 2), Clause("dog", 1, "blue", ("left of", 0)), Clause("car")), (Clause("bus"),))
+    scenes = [[thing("cat", 2), thing("cat", 5), thing("dog", 3, "red"), thing("bus", 8)], [thing("cat", 0)]]
+    verifier, images = Grounded(Scripted(scenes)), torch.zeros(2, 3, 1, 1)
+    tasks = [Task("", asked), Task("", asking(Clause("cat")))]
+    explained, (first, second) = verifier.explain(images, tasks)
+    assert isinstance(verifier, Explains) and torch.equal(explained, verifier.score(images, tasks))
+    assert [part.label for part in first] == ["2 cat", "1 blue dog left of the cat", "1 car", "no bus"]
+    assert [part.score for part in first] == pytest.approx([1, 2 / 3, 0, 0.5], abs=1e-5)
+    thirds = [part.box and [round(3 * side) for side in part.box] for part in first + second]
+    assert thirds == [[2, 0, 3, 2], [0, 1, 1, 2], None, [2, 2, 3, 3], [0, 0, 1, 1]]
+
+
+def test_where_no_record_is_required_a_plain_prompt_scores_0():
+    verifier = Grounded(Scripted([[thing("cat", 0)]]), required=False)
+    tasks = [Task("a sunset"), Task("a cat", asking(Clause("cat")))]
+    verifier.check(tasks[0])
+    assert verifier.score(torch.zeros(2, 3, 1, 1), tasks).tolist() == pytest.approx([0, 1], abs=1e-5)
+    assert list(map(len, verifier.explain(torch.zeros(2, 3, 1, 1), tasks)[1])) == [0, 1]
 
 
 def test_a_crop_is_the_pixels_of_its_box():

@@ -1,5 +1,6 @@
 """The ways to name a verifier, ensembles, and users' own verifiers."""
 
+import json
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,8 +10,16 @@ import torch
 from toy_world import ToyVerifier, ToyWorld, toy_world
 
 from soto_agents import make_agent
-from soto_env import Simulator, SotoError, World
-from soto_env.verifiers import load_verifier, parse_verifier, verifier_names
+from soto_env import Simulator, SotoError, Task, World
+from soto_env.tasks import Clause, Record
+from soto_env.verifiers import (
+    VerifierOptions,
+    describe_verifier,
+    load_verifier,
+    parse_verifier,
+    register_verifier,
+    verifier_names,
+)
 from soto_env.verifiers.likelihood import Likelihood
 from soto_env.verifiers.similarity import ClipOptions, DualEncoderOptions
 from soto_env.verifiers.spec import BUILT_IN
@@ -87,6 +96,63 @@ def test_the_papers_ensemble():
 def test_mistakes(spec, message):
     with pytest.raises(SotoError, match=message):
         parse_verifier(spec)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("grounded", "needs a GenEval record"),
+        ("dino", "dino needs a reference image"),
+        ("rank(clip + 2*dreamsim:model=folder)", "dreamsim needs a reference image"),
+        (["clip", ["siglip", "grounded"]], "needs a GenEval record"),
+    ],
+)
+def test_a_task_is_checked_without_loading_anything(spec, message, offline):
+    with pytest.raises(SotoError, match=message):
+        parse_verifier(spec).check(Task("a sunset"))
+
+
+def test_the_papers_ensemble_takes_a_plain_prompt():
+    options = parse_verifier("paper")
+    options.check(Task("a sunset"))
+    with pytest.raises(SotoError, match="teal"):
+        options.check(Task("", Record("colors", (Clause("cat", color="teal"),))))
+
+
+@pytest.mark.parametrize("spec", [*sorted(BUILT_IN.keys() - {"dreamsim", "dual-encoder"}), "paper", "2*a/b + dino"])
+def test_a_description_is_json_that_parses_to_the_same_options(spec):
+    assert parse_verifier(json.loads(json.dumps(describe_verifier(spec)))) == parse_verifier(spec)
+
+
+def test_a_description_follows_the_options_and_not_their_spelling(tmp_path):
+    assert describe_verifier("clip") == describe_verifier({"name": "clip", "model": ClipOptions().model})
+    (path := tmp_path / "mine.yaml").write_text("members: [clip, [likelihood, 2]]")
+    assert (
+        describe_verifier(str(path))
+        == describe_verifier("clip + 2*likelihood")
+        != describe_verifier("clip + likelihood")
+    )
+
+
+class Probe(VerifierOptions):
+    def load(self, device, dtype):
+        return SimpleNamespace(flops=0, dtype=dtype)
+
+
+def test_a_registered_verifier_works_in_float32_unless_told_otherwise(monkeypatch):
+    monkeypatch.setattr("soto_env.verifiers.spec._registered", {})
+    register_verifier("probe", Probe)
+    assert load_verifier("probe").dtype == torch.float32 and describe_verifier("probe")["name"] == "probe"
+    ensemble = load_verifier({"members": ["probe", "probe:precision=float32"], "precision": "float16"})
+    assert [member.dtype for member, _ in ensemble.members] == [torch.float16, torch.float32]
+    with pytest.raises(SotoError, match="taken"):
+        register_verifier("clip", Probe)
+
+
+def test_a_worlds_own_verifier_stands_for_its_name_in_an_ensemble():
+    own = object()
+    ensemble = load_verifier(["likelihood", ["2*sprites"]], own={"sprites": lambda: own})
+    assert ensemble.members == ((Likelihood(True), 1), (own, 2))
 
 
 def test_a_file_that_names_itself(tmp_path):

@@ -15,6 +15,7 @@ from soto_env.models.loading import assign_weights, count_flops, reading
 from soto_env.tasks import Task
 from soto_env.verifiers.backbones.encoding import CutNotice, EncodingCache
 from soto_env.verifiers.backbones.preprocess import Preprocess
+from soto_env.verifiers.inputs import takes_images
 
 TOKENIZER = "google-bert/bert-base-uncased"
 SAFETENSORS = ("model.safetensors", "weights.safetensors")
@@ -102,7 +103,7 @@ class BlipReward:
         ids = torch.empty(1, max_length, dtype=torch.long, device="meta")
         self.flops = count_flops(network, torch.empty(1, 3, size, size, device="meta"), ids, ids)
 
-    @torch.no_grad()
+    @takes_images
     def score(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
         ids, mask = self._tokens([task.prompt for task in tasks]).unbind(1)
         return (self.network(self._preprocess(images), ids, mask) - self._mean) / self._std

@@ -93,8 +93,8 @@ def find_objects(logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     return presence, index.gather(-1, order)
 
 
-def grade(wanted: Wanted, presence: Tensor, boxes: Tensor, colors: Tensor) -> Tensor:
-    """Return the mean [B] of each clause's count, colour and position terms.
+def grade(wanted: Wanted, presence: Tensor, boxes: Tensor, colors: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean [B] of all count, colour and position terms, and the mean [B, C] of each clause's own.
 
     Args:
         presence: [B, C, N], highest first. As in GenEval, a clause for k objects is about the first k.
@@ -120,7 +120,8 @@ def grade(wanted: Wanted, presence: Tensor, boxes: Tensor, colors: Tensor) -> Te
     position = torch.einsum("bci,bcij,bcj->bc", share, placed, share.take_along_dim(target, 1))
 
     terms = wanted.valid.long() + has_color + wanted.direction.any(-1)
-    return (count * wanted.valid + color + position).sum(1) / terms.sum(1)
+    earned = count * wanted.valid + color + position
+    return earned.sum(1) / terms.sum(1), earned / terms.clamp(min=1)
 
 
 def _placement(subjects: Tensor, targets: Tensor, direction: Tensor) -> Tensor:
