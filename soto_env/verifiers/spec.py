@@ -38,6 +38,7 @@ BUILT_IN = {
     "pickscore": "soto_env.verifiers.pickscore:Options",
     "siglip": "soto_env.verifiers.similarity:SiglipOptions",
     "sprites": "soto_env.verifiers.spec:SpritesOptions",
+    "vqa": "soto_env.verifiers.vqa.verifier:Options",
 }
 SHIPPED_ENSEMBLES = ("paper",)
 MAX_DEPTH = 8
