@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from soto_env import SotoError, Task, World, WorldConfig
+from soto_env import SotoError, World, WorldConfig
 from soto_env.models.flexar import FlexARPrior
 from soto_env.protocols import Quality, Verdict
 from soto_env.tasks import Clause, Record
@@ -105,7 +105,7 @@ class ToyWorld(World):
     def prepare(self, task):
         if "dragon" in task.prompt:
             raise SotoError("This world cannot draw 'dragon'.")
-        return Task(task.prompt, task.record or Record("single_object", (Clause("thing"),)), task.reference)
+        return replace(task, record=task.record or Record("single_object", (Clause("thing"),)))
 
 
 class FlexARToyWorld(ToyWorld):
