@@ -101,12 +101,16 @@ class FlexARCache:
         pointers = map(np.concatenate, zip(*(cache._pointers for cache in caches), strict=True))
         return cls(scales[0], torch.cat([cache.hidden for cache in caches]), *pointers)
 
+    def extended(self, hidden: Tensor, store: Store, slots: Indices, count: int) -> Self:
+        """Return these rows once the `count` positions that they claimed are written."""
+        return type(self)(self.guidance, hidden, self.prompts, np.full(len(self), store), slots, self.positions + count)
+
     @property
     def _pointers(self) -> tuple[NDArray, ...]:
         return self.prompts, self.stores, self.slots, self.positions
 
-    def claim(self) -> tuple[Store, Indices]:
-        """Return one store, and for each row a slot in it that holds the row and whose next position is now its own."""
+    def claim(self, count: int = 1) -> tuple[Store, Indices]:
+        """Return one store, and for each row a slot that holds the row and whose next `count` positions are its own."""
         sources = Counter(self.stores.tolist())
         store = sources.most_common(1)[0][0]
         at_tip = np.flatnonzero(self.stores == store)
@@ -123,10 +127,10 @@ class FlexARCache:
 
         slots = self.slots.copy()
         slots[moves] = store.take_rows(int(moves.sum()))
-        store.reserve(int(self.positions.max()) + 1)
+        store.reserve(int(self.positions.max()) + count)
         for source in sources:
             rows = moves & (self.stores == source)
             if rows.any():
                 store.copy_rows(slots[rows], source, self.slots[rows], int(self.positions[rows].max()))
-        store.filled[slots] = self.positions + 1
+        store.filled[slots] = self.positions + count
         return store, slots

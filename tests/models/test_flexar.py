@@ -212,6 +212,19 @@ def test_a_prompts_embedding_is_the_mean_of_its_vectors(kind):
     assert_close((vectors * mask[..., None]).sum(1) / mask.sum(1, keepdim=True), prior.embed_prompts(prompts * 2))
 
 
+@both_kinds
+def test_many_tokens_in_one_pass_equal_one_at_a_time(kind):
+    prior, prompts, _, guidance = golden(kind)
+    tokens = torch.arange(3 * 9).view(3, 9)
+    expected = decode(prior, prompts, tokens, guidance)
+    order = torch.tensor([2, 0, 0, 1])
+    state, first = prior.extend_many(prior.start(prompts, guidance), tokens[:, :3])
+    state, second = prior.extend_many(state[order], tokens[order, 3:8])
+    last = [prior.logits(state), prior.logits(prior.extend(state, tokens[order, 8]))]
+    assert_close(torch.cat([first[order], second[:, :-1], torch.stack(last, 1)], 1), expected[order, 1:])
+    assert_close(second[:, -1], last[0])
+
+
 def test_misuse_is_refused():
     prior = golden("t2i")[0]
     with pytest.raises(SotoError, match="past 15 tokens"):

@@ -46,6 +46,16 @@ def test_forked_and_joined_rows_have_the_logits_of_transformers(ours, theirs, gu
         torch.testing.assert_close(logits, uncond + guidance * (cond - uncond), atol=1e-4, rtol=0)
 
 
+def test_many_tokens_in_one_pass_equal_one_at_a_time(ours):
+    prior = ours.prior
+    cache = prior.start(PROMPTS, 5)
+    longer, logits = prior.extend_many(cache, TOKENS[:, :4])
+    logits = torch.cat([logits, prior.logits(prior.extend(longer, TOKENS[:, 4]))[:, None]], 1)
+    for index in range(5):
+        cache = prior.extend(cache, TOKENS[:, index])
+        torch.testing.assert_close(logits[:, index], prior.logits(cache), atol=1e-4, rtol=0)
+
+
 def test_logits_keep_full_precision_in_bfloat16(downloads, ours):
     half = JanusPrior(Janus(downloads / "janus"), torch.device("cpu"), torch.bfloat16)
     logits, exact = (prior.logits(prior.extend(prior.start(PROMPTS, 1), TOKENS[:, 1])) for prior in (half, ours.prior))

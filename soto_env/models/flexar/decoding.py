@@ -1,8 +1,9 @@
-"""Attention for one new position of each cached row.
+"""Attention for the new positions of cached rows.
 
 The network sees [B, G, D]: the G guidance branches stand where a sequence's positions would.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,8 +60,42 @@ class TextAttention:
         return self.seats.collect(attend(q, self.keys[layer], self.values[layer], self.mask).flatten(0, 1))
 
 
-class Step:
-    """The `Context` that writes position `positions[b]` of store row `slots[b]`, and attends where the keys lie.
+class Feed(ABC):
+    """A `Context` over a store. Input row b is at `positions[b]` of its sequence."""
+
+    store: Store
+    positions: Tensor
+    text: Sequence[TextAttention]
+
+    @abstractmethod
+    def attend_tokens(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """Store the keys and values, and attend causally."""
+
+    def attend_text(self, layer: int, q: Tensor) -> Tensor:
+        return torch.stack([branch(layer, part) for branch, part in zip(self.text, q.unbind(1), strict=True)], dim=1)
+
+
+class Chunk(Feed):
+    """Writes `count` positions of store row `slots[b]` from `starts[b]` on. Its inputs are [B * count, G, D]."""
+
+    def __init__(
+        self, store: Store, slots: Indices, starts: Indices, count: int, text: Sequence[TextAttention] = ()
+    ) -> None:
+        device = store.layers[0].device
+        self.store, self.text, self.slots = store, text, to_device(slots, device)
+        self.grid = to_device(starts[:, None] + np.arange(count), device)
+        self.positions = self.grid.flatten()
+        self.mask = torch.arange(int(starts.max()) + count, device=device) <= self.grid[..., None]
+
+    def attend_tokens(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        stored, shape = self.store.layers[layer], self.grid.shape
+        stored[self.slots[:, None], :, :, self.grid] = torch.stack([k, v], dim=1).flatten(2, 3).unflatten(0, shape)
+        keys, values = stored[self.slots, :, :, : self.mask.shape[-1]].transpose(2, 3).unbind(1)
+        return attend(q.flatten(1, 2).unflatten(0, shape), keys, values, self.mask, scale=scale).reshape(q.shape)
+
+
+class Step(Feed):
+    """Writes position `positions[b]` of store row `slots[b]`, and attends where the keys lie.
 
     A `fixed` step attends over the store's whole capacity under a mask, so its shapes serve later positions too.
     """
@@ -91,9 +126,6 @@ class Step:
         keys, values = stored[: self.used, :, :, : self.span].transpose(2, 3).unbind(1)
         queries = self.seats.spread(q).flatten(1, 2)[:, None]
         return self.seats.collect(attend(queries, keys, values, self.mask, scale=scale)).reshape(q.shape)
-
-    def attend_text(self, layer: int, q: Tensor) -> Tensor:
-        return torch.stack([branch(layer, part) for branch, part in zip(self.text, q.unbind(1), strict=True)], dim=1)
 
     def _lengths(self, positions: Indices) -> Indices:
         lengths = np.full(self.used, self.span)

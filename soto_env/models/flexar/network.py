@@ -45,9 +45,9 @@ class Context(Protocol):
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None, causal: bool = False
 ) -> Tensor:
-    """Attend from q [B, T, H, d] to k and v [B, S, H, d], or to those of their positions that `mask` [B, S] marks."""
+    """Attend from q [B, T, H, d] to k and v [B, S, H, d], under a `mask` [B, S] or [B, T, S]."""
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    mask = None if mask is None else mask[:, None, None]
+    mask = None if mask is None else mask[:, None] if mask.ndim == 3 else mask[:, None, None]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).transpose(1, 2)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +17,7 @@ from soto_env.models.flexar.labels import NO_CLASS, class_label
 from soto_env.models.flexar.network import FlexAR
 from soto_env.models.flexar.release import load_flexar, read_release
 from soto_env.models.flexar.stepping import Stepper
-from soto_env.models.flexar.text import PromptCache, T5Encoder, TextEncoder, distinct
+from soto_env.models.flexar.text import EncodedPrompt, PromptCache, T5Encoder, TextEncoder, distinct
 from soto_env.models.kv_cache import FlexARCache, Store, capacity, to_device
 from soto_env.protocols import PriorCache
 
@@ -92,12 +93,14 @@ class FlexARPrior:
         cache = own_cache(cache)
         if tokens.shape != (len(cache),):
             raise SotoError(f"Expected one token for each of {len(cache)} rows, got shape {list(tokens.shape)}")
-        if (cache.positions >= self.max_length).any():
-            raise SotoError(f"A prefix cannot be extended past {self.max_length - 1} tokens: the last is never fed")
-        x = self.model.embedding(tokens)
-        if self.model.positions is not None:
-            x = x + self.model.positions[to_device(cache.positions, x.device)]
-        return self._feed(cache, x[:, None].expand(-1, count_branches(cache.guidance), -1))
+        return self._feed(cache, self._inputs(cache, tokens[:, None])[:, 0])
+
+    @torch.inference_mode()
+    def extend_many(self, cache: PriorCache, tokens: Tensor) -> tuple[FlexARCache, Tensor]:
+        """Append `tokens` [B, L] in one pass. Return the cache, and the logits that follow each token [B, L, V]."""
+        cache = own_cache(cache)
+        cache, hidden = self.stepper.many(cache, self._inputs(cache, tokens), partial(_guided, cache.guidance))
+        return cache, self.model.head(hidden)
 
     @torch.no_grad()
     def logits(self, cache: PriorCache) -> Tensor:
@@ -155,15 +158,26 @@ class FlexARPrior:
         assert self.config.num_classes is not None
         return [class_label(prompt, self.config.num_classes) for prompt in prompts]
 
+    def _inputs(self, cache: FlexARCache, tokens: Tensor) -> Tensor:
+        """Embed the next `tokens` [B, L] of each row, as [B, L, G, D]."""
+        positions = cache.positions[:, None] + np.arange(tokens.shape[1])
+        if (positions >= self.max_length).any():
+            raise SotoError(f"A prefix cannot be extended past {self.max_length - 1} tokens: the last is never fed")
+        x = self.model.embedding(tokens)
+        if self.model.positions is not None:
+            x = x + self.model.positions[to_device(positions, x.device)]
+        return x[:, :, None].expand(-1, -1, count_branches(cache.guidance), -1)
+
     def _feed(self, cache: FlexARCache, x: Tensor) -> FlexARCache:
         """Run the next position of every row and branch, from its input [B, G, D]."""
-        if not len(cache):
-            return cache
-        # The head is affine and the two weights sum to 1, so guiding its input equals guiding the logits.
-        return self.stepper(cache, x, lambda output: torch.lerp(output[:, -1], output[:, 0], cache.guidance))
+        return self.stepper(cache, x, partial(_guided, cache.guidance)) if len(cache) else cache
 
-    def _text(self, cache: FlexARCache) -> list[TextAttention]:
+    def _text(self, prompts: Sequence[EncodedPrompt], branches: int) -> list[TextAttention]:
         if self._encode is None:
             return []
-        branches = [cache.prompts.tolist(), self._empty * len(cache)]
-        return [TextAttention(prompts) for prompts in branches[: count_branches(cache.guidance)]]
+        return [TextAttention(branch) for branch in [prompts, self._empty * len(prompts)][:branches]]
+
+
+def _guided(guidance: float, output: Tensor) -> Tensor:
+    """Combine the branches [B, G, D]. The head is affine, so guiding its input equals guiding the logits."""
+    return torch.lerp(output[:, -1], output[:, 0], guidance)

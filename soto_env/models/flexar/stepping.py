@@ -1,14 +1,14 @@
 """The token step of FlexAR and Janus: one more position for each row of a cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 from torch import Tensor
 
 from soto_env.models.devices import GraphRecorder, attention_backends
-from soto_env.models.flexar.decoding import Step, TextAttention
+from soto_env.models.flexar.decoding import Chunk, Feed, Step, TextAttention
 from soto_env.models.kv_cache import FlexARCache
 
 STEPS_BEFORE_RECORDING = 2  # Recording costs about two steps, which a cache that is forked at every token never repays.
@@ -31,13 +31,13 @@ class Stepper:
 
     Args:
         trunk: Maps the inputs [B, G, D] of a step to its outputs [B, G, D].
-        text: Returns the cross-attention of each guidance branch of a cache.
+        text: Returns the cross-attention of each guidance branch, given the rows' encoded prompts.
     """
 
     def __init__(
         self,
-        trunk: Callable[[Tensor, Step], Tensor],
-        text: Callable[[FlexARCache], list[TextAttention]] = lambda cache: [],
+        trunk: Callable[[Tensor, Feed], Tensor],
+        text: Callable[[Sequence[Any], int], list[TextAttention]] = lambda prompts, branches: [],
         cuda_graphs: bool = False,
     ) -> None:
         self.trunk, self._text, self.cuda_graphs = trunk, text, cuda_graphs
@@ -46,7 +46,7 @@ class Stepper:
 
     def __call__(self, cache: FlexARCache, x: Tensor, hidden: Callable[[Tensor], Tensor]) -> FlexARCache:
         """Return the longer cache. `hidden` picks what it keeps of the trunk's outputs."""
-        run = self._runs.pop(cache, None) or _Run(self._text(cache))
+        run = self._runs.pop(cache, None) or _Run(self._text(cache.prompts.tolist(), x.shape[1]))
         store, slots = cache.claim()
         run.count += 1
         with attention_backends(x):
@@ -60,7 +60,16 @@ class Stepper:
                 output = run.replay(x)
             else:
                 output = self.trunk(x, Step(store, slots, cache.positions, run.text))
-        stores = np.full(len(cache), store)
-        result = replace(cache, hidden=hidden(output), stores=stores, slots=slots, positions=cache.positions + 1)
+        result = cache.extended(hidden(output), store, slots, 1)
         self._runs[result] = run
         return result
+
+    def many(self, cache: FlexARCache, x: Tensor, hidden: Callable[[Tensor], Tensor]) -> tuple[FlexARCache, Tensor]:
+        """Feed L positions [B, L, G, D] in one pass. Return the longer cache, and `hidden` after each [B, L, ...]."""
+        rows, count, branches = x.shape[:3]
+        store, slots = cache.claim(count)
+        text = self._text(cache.prompts.repeat(count).tolist(), branches)
+        with attention_backends(x):
+            output = self.trunk(x.flatten(0, 1), Chunk(store, slots, cache.positions, count, text))
+        states = hidden(output).unflatten(0, (rows, count))
+        return cache.extended(states[:, -1].clone(), store, slots, count), states

@@ -4,7 +4,7 @@ transformers' caches change in place and hold rows of one length, so its Llama's
 which forks and joins by reference. A row starts with its prompt; both guidance branches have the same length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from soto_env.errors import SotoError
 from soto_env.models.devices import attention_backends
 from soto_env.models.flexar.config import FlexARConfig
-from soto_env.models.flexar.network import attend
+from soto_env.models.flexar.decoding import Chunk, Feed
 from soto_env.models.flexar.prior import count_branches, own_cache
 from soto_env.models.flexar.stepping import Stepper
 from soto_env.models.flexar.text import distinct
@@ -28,8 +28,6 @@ from soto_env.protocols import PriorCache
 TEMPLATE = "<|User|>: {}\n\n<|Assistant|>:"
 MARKERS = ("<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5c\u2581pad\u2581\uff5c>", "<begin_of_image>")
 MAX_PROMPT_TOKENS = 1472  # With an image's 576, a row has up to 2048 positions.
-
-Attention = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
 def cache_shape(janus: Janus) -> FlexARConfig:
@@ -83,7 +81,7 @@ class JanusPrior:
         self._llama.rotary_emb = type(self._llama.rotary_emb)(self._llama.config).to(device)  # Not in the file.
         used = (self._llama.layers, self._model.generation_aligner, self._model.generation_head)
         self._products = sum(weight.numel() for part in used for weight in part.parameters() if weight.ndim == 2)
-        self.stepper = Stepper(lambda x, step: self._trunk(x, step.positions[:, None], step.attend_tokens))
+        self.stepper = Stepper(self._trunk)
 
     @torch.inference_mode()
     def start(self, prompts: Sequence[str], guidance: float) -> FlexARCache:
@@ -92,23 +90,16 @@ class JanusPrior:
         branches, encoded = count_branches(guidance), [self._prompts(prompt) for prompt in unique or [""]]
         lengths = np.array([len(pair[0]) for pair in encoded])
         rows, longest = len(encoded), int(lengths.max())
-        ids = np.zeros((rows, branches, longest), np.int64)  # Attention is causal, so padding at the end is unseen.
+        ids = np.zeros((rows, longest, branches), np.int64)  # Attention is causal, so padding at the end is unseen.
         for row, pair in zip(ids, encoded, strict=True):
-            row[:, : len(pair[0])] = pair[:branches]
+            row[: len(pair[0])] = np.transpose(pair[:branches])
         x = self._llama.embed_tokens(to_device(ids, self._device).flatten(0, 1))
         store = Store(self._shape, rows, branches, x)
         store.reserve(longest)
         store.filled[:] = lengths
-
-        def remember(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            for index, values in enumerate((k, v)):
-                store.layers[layer][:, index, :, :longest] = values.transpose(1, 2).reshape(rows, -1, *k.shape[1::2])
-            return attend(q, k, v, scale=scale, causal=True)
-
         with attention_backends(x):
-            hidden = self._trunk(x, torch.arange(longest, device=self._device)[None], remember)
-        last = to_device(lengths - 1, self._device)
-        hidden = hidden.unflatten(0, (rows, branches))[torch.arange(rows, device=self._device), :, last]
+            hidden = self._trunk(x, Chunk(store, np.arange(rows), np.zeros(rows, np.int64), longest))
+        hidden = hidden[to_device(np.arange(rows) * longest + lengths - 1, self._device)]
         cache = FlexARCache(guidance, hidden, np.full(rows, None), np.full(rows, store), store.take_rows(rows), lengths)
         return cache[torch.from_numpy(which)]
 
@@ -116,17 +107,20 @@ class JanusPrior:
     def extend(self, cache: PriorCache, tokens: Tensor) -> FlexARCache:
         """Append `tokens` [B], one to each row."""
         cache = own_cache(cache)
-        if not len(cache):
-            return cache
-        x = self._model.generation_aligner(self._model.generation_embeddings(tokens))
-        return self.stepper(cache, x[:, None].expand(-1, count_branches(cache.guidance), -1), lambda output: output)
+        return self.stepper(cache, self._inputs(cache, tokens), lambda output: output) if len(cache) else cache
+
+    @torch.inference_mode()
+    def extend_many(self, cache: PriorCache, tokens: Tensor) -> tuple[FlexARCache, Tensor]:
+        """Append `tokens` [B, L] in one pass. Return the cache, and the logits that follow each token [B, L, V]."""
+        cache = own_cache(cache)
+        cache, hidden = self.stepper.many(cache, self._inputs(cache, tokens), lambda output: output)
+        return cache, self._logits(hidden, cache.guidance)
 
     @torch.no_grad()
     def logits(self, cache: PriorCache) -> Tensor:
         """Return the guided logits of each row's next token, as float32 [B, V]."""
         cache = own_cache(cache)
-        logits = self._model.generation_head(cache.hidden)
-        return torch.lerp(logits[:, -1], logits[:, 0], cache.guidance)
+        return self._logits(cache.hidden, cache.guidance)
 
     def join(self, caches: Sequence[PriorCache]) -> FlexARCache:
         """Concatenate the rows of caches that were started with the same guidance."""
@@ -143,15 +137,24 @@ class JanusPrior:
         attention = 2 * self._shape.depth * self._shape.width * (position + 1)
         return 2.0 * count_branches(guidance) * (self._products + attention)
 
-    def _trunk(self, x: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Run the layers on [B, T, D], at `positions` that broadcast to [B, T]. The residual stream is float32."""
-        cos, sin = self._llama.rotary_emb(x, positions)
+    def _inputs(self, cache: FlexARCache, tokens: Tensor) -> Tensor:
+        """Embed `tokens` [...] for each guidance branch, as [..., G, D]."""
+        x = self._model.generation_aligner(self._model.generation_embeddings(tokens))
+        return x[..., None, :].expand(*tokens.shape, count_branches(cache.guidance), -1)
+
+    def _logits(self, hidden: Tensor, guidance: float) -> Tensor:
+        logits = self._model.generation_head(hidden)
+        return torch.lerp(logits[..., -1, :], logits[..., 0, :], guidance)
+
+    def _trunk(self, x: Tensor, feed: Feed) -> Tensor:
+        """Run the layers on [B, G, D]. The residual stream is float32."""
+        cos, sin = self._llama.rotary_emb(x, feed.positions[:, None])
         x, dtype = x.float(), x.dtype
         for index, layer in enumerate(self._llama.layers):
             own, normed = layer.self_attn, _normed(layer.input_layernorm, x).to(dtype)
             q, k, v = (part(normed).unflatten(-1, (-1, own.head_dim)) for part in (own.q_proj, own.k_proj, own.v_proj))
             q, k = self._rotate(q, k, cos, sin, unsqueeze_dim=2)
-            x = x + own.o_proj(attention(index, q, k, v, own.scaling).flatten(-2))
+            x = x + own.o_proj(feed.attend_tokens(index, q, k, v, own.scaling).flatten(-2))
             x = x + layer.mlp(_normed(layer.post_attention_layernorm, x).to(dtype))
         return _normed(self._llama.norm, x)
 
