@@ -1,21 +1,23 @@
 """What the two natively batched envs share: prompts, seeds, masks, autoreset and info."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space, create_empty_array
+from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from soto_env.envs.observations import Observation
 from soto_env.envs.planning import Planning
-from soto_env.errors import SotoError
+from soto_env.errors import SotoError, suggest
+from soto_env.isolation import isolated
 from soto_env.prompts.sets import Prompts, load_tasks
 from soto_env.randomness import as_seeds, choose, derive_seeds
 from soto_env.search import Simulator, State
@@ -49,32 +51,48 @@ class Rows(Generic[S]):
 
 @dataclass(frozen=True)
 class _Episodes(Rows[S]):
-    """All rows. A call replaces it only once it has succeeded, so an error leaves the env as it was."""
+    """All rows. A call replaces it only once it has succeeded, so an error leaves the env as it was.
+
+    Attributes:
+        steps: [B], how many steps each episode has taken.
+    """
 
     prompt_ids: np.ndarray
     seeds: Tensor
+    steps: np.ndarray
 
 
 class BatchedEnv(Planning, VectorEnv, Generic[S]):
     """`num_envs` episodes in one batch, with one set of models. A subclass says how rows start and advance."""
 
-    _keywords: tuple[str, ...] = (*KEYWORDS, "num_envs", "prompts", "autoreset_mode", "render_mode")
+    _keywords: tuple[str, ...] = (
+        *KEYWORDS,
+        "num_envs",
+        "prompts",
+        "autoreset_mode",
+        "render_mode",
+        "max_episode_steps",
+    )
 
+    @isolated
     def __init__(
         self,
         num_envs: int = 1,
         prompts: Prompts | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         render_mode: str | None = None,
+        max_episode_steps: int | None = None,
         **keywords: Any,
     ) -> None:
+        keywords.pop("disable_env_checker", None)  # `make_vec` passes on this keyword of `gym.make`. No checker runs.
         check_names(keywords, self._keywords)
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ROWS:
             raise SotoError(f"num_envs must be from 1 to {MAX_ROWS:,}, got {num_envs!r}.")
         if render_mode not in (None, "rgb_array"):
             raise SotoError(f"render_mode must be None or 'rgb_array', got {render_mode!r}.")
         self.num_envs, self.render_mode = int(num_envs), render_mode
-        self.autoreset_mode = _autoreset_mode(autoreset_mode)
+        self.autoreset_mode = parse_autoreset_mode(autoreset_mode)
+        self.max_episode_steps = _step_limit(max_episode_steps)
         self.metadata = RENDER_METADATA | {"autoreset_mode": self.autoreset_mode}
 
         self.simulator = Simulator(**keywords)
@@ -88,11 +106,13 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         self.single_action_space = spaces.Discrete(*self.single_observation_space["action_mask"].shape)  # type: ignore[misc]
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+        # Some wrappers edit the spaces in place, so the env keeps its own record of what it observes.
+        self._layout = {name: (part.shape or (), part.dtype) for name, part in self.single_observation_space.items()}
         self._episodes: _Episodes[S] | None = None
 
     @abstractmethod
     def _setup(self, task: Task) -> spaces.Dict:
-        """Finish construction, and return one row's observation space. `task` serves to probe sizes."""
+        """Finish construction, check the memory, and return one row's observation space. `task` probes sizes."""
 
     @abstractmethod
     def _start(self, tasks: Sequence[Task], seeds: Tensor) -> Rows[S]:
@@ -114,6 +134,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         """Return which actions are legal, as bool [num_envs, actions]."""
         return self._current.observation["action_mask"].astype(bool)
 
+    @isolated
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, Info]:
@@ -121,7 +142,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
 
         `options["reset_mask"]` restricts the reset to some rows, and `options["prompt_id"]` picks the prompts.
         """
-        options = options or {}
+        options = check_options(options, ("prompt_id", "reset_mask"))
         mask = np.asarray(options.get("reset_mask", np.ones(self.num_envs, bool)))
         if mask.shape != (self.num_envs,) or mask.dtype != bool or not mask.any():
             raise SotoError(f"reset_mask must be {self.num_envs} booleans, at least one of them true.")
@@ -132,6 +153,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
             super().reset(seed=int(seed))
         return _copy(episodes.observation), _info(episodes, np.zeros_like(mask), mask)
 
+    @isolated
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, Info]:
         """Play one action in each row."""
         before = self._current
@@ -147,19 +169,24 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         if live.any():
             seen = {name: values[live] for name, values in before.observation.items()}
             rows = self._advance(before.state[live], seen, np.where(masked, legal.argmax(1), actions)[live])
-            after = self._replace(before, live, rows, before.prompt_ids, before.seeds)
-        rewards, terminated = after.earned - before.earned, live & after.done
+            after = self._replace(before, live, rows, before.prompt_ids, before.seeds, before.steps + 1)
+        rewards, terminated, truncated = after.earned - before.earned, live & after.done, np.zeros_like(live)
+        if self.max_episode_steps is not None:
+            truncated = live & (after.steps >= self.max_episode_steps)
+            after = replace(after, done=after.done | truncated)
+        ended = terminated | truncated
 
         final: Info = {}
-        restart = terminated if self.autoreset_mode is AutoresetMode.SAME_STEP else ~live
-        if (restart & terminated).any():
-            final, masked = _final_info(after, masked, terminated), masked & ~terminated
+        restart = ended if self.autoreset_mode is AutoresetMode.SAME_STEP else ~live
+        if (restart & ended).any():
+            final, masked = _final_info(after, masked, ended), masked & ~ended
         if restart.any():
             after = self._begin(after, restart, self._seeds(None), None)
         self._episodes = after
         info = _info(after, masked, np.ones_like(live)) | final
-        return _copy(after.observation), rewards, terminated, np.zeros_like(live), info
+        return _copy(after.observation), rewards, terminated, truncated, info
 
+    @isolated
     def render(self) -> tuple[np.ndarray, ...] | None:
         """Return a picture for each row, free of charge."""
         if self.render_mode is None:
@@ -191,32 +218,43 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         return as_seeds(own if new is None else new for new, own in zip(given, seeds.tolist(), strict=True))
 
     def _prompt_ids(self, given: Any) -> np.ndarray | None:
+        """Each row's prompt as `reset` was told it, with -1 in the rows that leave it to their seed."""
         if given is None:
             return None
-        ids = np.asarray(given)
-        fits = ids.shape in ((), (self.num_envs,)) and ids.dtype.kind in "iu"
-        if not fits or ids.min() < 0 or ids.max() >= len(self.tasks):
+        ids = np.array(given.tolist() if isinstance(given, Tensor) else given, object)
+        valid = (
+            i is None or (type(i) is not bool and isinstance(i, Integral) and 0 <= i < len(self.tasks))
+            for i in ids.flat
+        )
+        if ids.shape not in ((), (self.num_envs,)) or not all(valid):
             raise SotoError(f"prompt_id must be one number or one a row, from 0 to {len(self.tasks) - 1}.")
-        return np.broadcast_to(ids, self.num_envs).astype(np.int64)
+        return np.broadcast_to([-1 if i is None else int(i) for i in ids.flat], self.num_envs)
 
     def _begin(
         self, old: _Episodes[S] | None, mask: np.ndarray, seeds: Tensor, prompt_ids: np.ndarray | None
     ) -> _Episodes[S]:
         """Start an episode in the rows of `mask`."""
-        if prompt_ids is None:
-            prompt_ids = choose(seeds, len(self.tasks)).numpy()
+        drawn = choose(seeds, len(self.tasks)).numpy()
+        prompt_ids = drawn if prompt_ids is None else np.where(prompt_ids < 0, drawn, prompt_ids)
         rows = self._start([self.tasks[i] for i in prompt_ids[mask]], seeds[torch.tensor(mask)])
-        seen = cast(Observation, create_empty_array(self.single_observation_space, int(mask.sum()), np.zeros))
+        seen = {name: np.zeros((len(rows.done), *shape), dtype) for name, (shape, dtype) in self._layout.items()}
         for name, values in rows.observation.items():
             seen[name][:] = values
+        steps = np.zeros(self.num_envs, np.int64)
         if old is None:
-            return _Episodes(rows.state, seen, rows.done, rows.earned, prompt_ids, seeds)
-        return self._replace(old, mask, Rows(rows.state, seen, rows.done, rows.earned), prompt_ids, seeds)
+            return _Episodes(rows.state, seen, rows.done, rows.earned, prompt_ids, seeds, steps)
+        return self._replace(old, mask, replace(rows, observation=seen), prompt_ids, seeds, steps)
 
     def _replace(
-        self, old: _Episodes[S], mask: np.ndarray, rows: Rows[S], prompt_ids: np.ndarray, seeds: Tensor
+        self,
+        old: _Episodes[S],
+        mask: np.ndarray,
+        rows: Rows[S],
+        prompt_ids: np.ndarray,
+        seeds: Tensor,
+        steps: np.ndarray,
     ) -> _Episodes[S]:
-        """Return `old` with new `rows` where `mask` is true. `prompt_ids` and `seeds` have an entry for every row."""
+        """Return `old` with new `rows` where `mask` is true. The last three arguments have an entry for every row."""
         observation, done, earned, state = _copy(old.observation), old.done.copy(), old.earned.copy(), rows.state
         for name, values in rows.observation.items():
             observation[name][mask] = values
@@ -224,7 +262,17 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         if not mask.all():
             state = self._join([state, old.state[~mask]])[np.argsort(~mask, kind="stable").argsort()]
         prompt_ids, seeds = np.where(mask, prompt_ids, old.prompt_ids), seeds.where(torch.tensor(mask), old.seeds)
-        return _Episodes(state, observation, done, earned, prompt_ids, seeds)
+        return _Episodes(state, observation, done, earned, prompt_ids, seeds, np.where(mask, steps, old.steps))
+
+
+def check_options(options: Any, known: Collection[str]) -> Mapping[str, Any]:
+    """Return the options of a `reset`, refusing those that would be ignored."""
+    if not isinstance(options, Mapping | None):
+        raise SotoError(f"The options of reset() must be a dict, got {options!r:.80}.")
+    for name in options or {}:
+        if name not in known:
+            raise SotoError(f"Unknown reset option {name!r:.80}. Nearest: {suggest(str(name), known)}.")
+    return options or {}
 
 
 def row_info(info: Info, row: int) -> Info:
@@ -232,11 +280,18 @@ def row_info(info: Info, row: int) -> Info:
     return {name: values[row].item() for name, values in info.items() if not name.startswith(("_", "final_"))}
 
 
-def _autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
+def parse_autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
+    """Return the mode that a member, its value or its name stands for."""
     for member in AutoresetMode:
         if mode in (member, member.value, member.name, member.name.lower()):
             return member
     raise SotoError(f"autoreset_mode must be one of {[member.value for member in AutoresetMode]}, got {mode!r}.")
+
+
+def _step_limit(steps: int | None) -> int | None:
+    if steps is not None and (not isinstance(steps, Integral) or (steps < 1 and steps != -1)):
+        raise SotoError(f"max_episode_steps must be a positive whole number, or None for no limit, got {steps!r:.80}.")
+    return None if steps in (None, -1) else steps  # To `gym.make`, -1 also means no limit.
 
 
 def _copy(observation: Observation) -> Observation:

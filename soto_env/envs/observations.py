@@ -30,7 +30,7 @@ def observation_space(simulator: Simulator, task: Task) -> spaces.Dict:
         "candidates": spaces.Box(0, top_token, (count,), np.int64),
         "candidate_logprobs": _floats(count),
         "candidate_features": _floats(count, _feature_size(simulator)),
-        "action_mask": spaces.MultiBinary(settings.num_actions),
+        "action_mask": _flags(settings.num_actions),
     }
     if "candidate_scores" in settings.observe:
         parts["candidate_scores"] = _floats(count)
@@ -73,14 +73,14 @@ def frontier_space(frontier: Frontier, task: Task) -> spaces.Dict:
         "node_ages": spaces.Box(0, frontier.max_steps + 1, (size,), np.int64),
         "node_features": _floats(size, _feature_size(simulator)),
         "score": _floats(1),
-        "answered": spaces.MultiBinary(1),
+        "answered": _flags(1),
         "budget_left": _floats(1),
         "steps_left": spaces.Box(0, frontier.max_steps, (1,), np.int64),
         "prompt_embedding": _floats(simulator.embed_prompts([task.prompt]).shape[1]),
-        "action_mask": spaces.MultiBinary(frontier.num_actions),
+        "action_mask": _flags(frontier.num_actions),
     }
     parts |= {name: _floats(size) for name in _NODE_FLOATS}
-    parts |= {name: spaces.MultiBinary(size) for name in ("node_mask", *_NODE_FLAGS)}
+    parts |= {name: _flags(size) for name in ("node_mask", *_NODE_FLAGS)}
     return spaces.Dict(parts)
 
 
@@ -122,3 +122,7 @@ def _candidate_scores(simulator: Simulator, state: State) -> Tensor:
 def _floats(*shape: int) -> spaces.Box:
     limit = float(np.finfo(np.float32).max)  # Gymnasium's checker warns of infinite bounds.
     return spaces.Box(-limit, limit, shape, np.float32)
+
+
+def _flags(count: int) -> spaces.Box:
+    return spaces.Box(0, 1, (count,), np.int8)  # Wrappers that normalise or stack observations refuse `MultiBinary`.

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from soto_env.envs.batched import RENDER_METADATA, BatchedEnv, Info, row_info
+from soto_env.envs.batched import RENDER_METADATA, BatchedEnv, Info, check_options, parse_autoreset_mode, row_info
 from soto_env.envs.observations import Observation
 from soto_env.envs.planning import Planning
 from soto_env.envs.vector import SearchVectorEnv, TokensVectorEnv
@@ -19,7 +19,13 @@ class _OneRow(Planning, gymnasium.Env):
     _batched: ClassVar[type[BatchedEnv]]
 
     def __init__(self, render_mode: str | None = None, **keywords: Any) -> None:
-        keywords.pop("autoreset_mode", None)  # It belongs to whichever vector env holds this one.
+        # A stock vector env passes its keywords down to its rows, which cannot tell it how to reset them.
+        mode = parse_autoreset_mode(keywords.pop("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if mode is not AutoresetMode.NEXT_STEP:
+            raise SotoError(
+                "A single env never resets itself, so it cannot take autoreset_mode. Under vectorization_mode 'sync' "
+                f"or 'async', pass vector_kwargs={{'autoreset_mode': {mode.value!r}}} instead."
+            )
         keywords.setdefault("cache_mb", 16)  # `SyncVectorEnv` makes a cache a row.
         self._batch = self._batched(1, autoreset_mode=AutoresetMode.DISABLED, render_mode=render_mode, **keywords)
         self.metadata = dict(RENDER_METADATA)
@@ -34,7 +40,7 @@ class _OneRow(Planning, gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
         """Start an episode. The seed picks the prompt, unless `options["prompt_id"]` does."""
-        observation, info = self._batch.reset(seed=seed, options={"prompt_id": (options or {}).get("prompt_id")})
+        observation, info = self._batch.reset(seed=seed, options=dict(check_options(options, ["prompt_id"])))
         super().reset(seed=None if seed is None else int(seed))
         return _first(observation), row_info(info, 0)
 
@@ -42,8 +48,8 @@ class _OneRow(Planning, gymnasium.Env):
         """Play one action."""
         if np.ndim(action) != 0:
             raise SotoError(f"Expected one action, got shape {list(np.shape(action))}.")
-        observation, rewards, terminated, _, info = self._batch.step(np.asarray(action)[None])
-        return _first(observation), float(rewards[0]), bool(terminated[0]), False, row_info(info, 0)
+        observation, rewards, terminated, truncated, info = self._batch.step(np.asarray(action)[None])
+        return _first(observation), float(rewards[0]), bool(terminated[0]), bool(truncated[0]), row_info(info, 0)
 
     def render(self) -> Any:
         """Return the picture so far: uint8 [H, W, 3]."""
@@ -67,7 +73,7 @@ class TokensEnv(_OneRow):
     They add up to the verifier's score for the final prefix: each change of score, or the whole of it at the end.
 
     ## Episode end
-    An episode terminates when its schedule ends or it stops. It is never truncated.
+    An episode terminates when its schedule ends or it stops. Only `max_episode_steps` truncates it.
 
     ## Arguments
     `world`, `verifier`, `prompts`, `device`, `render_mode`, and the fields of `soto_env.search.config.EnvSettings`.
@@ -103,7 +109,7 @@ class SearchEnv(_OneRow):
 
     ## Episode end
     An episode terminates when it stops, can do nothing else, or reaches `max_steps`. If it has no answer by then, its
-    best node is sampled to the end and scored, within the budget. It is never truncated.
+    best node is sampled to the end and scored, within the budget. Only `max_episode_steps` truncates it.
 
     ## Arguments
     Those of `TokensEnv`, and the fields of `soto_env.search.frontier.FrontierSettings`.

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from soto_env.envs.batched import BatchedEnv, Rows
+from soto_env.envs.memory import check_memory
 from soto_env.envs.observations import (
     Observation,
     frontier_space,
@@ -31,7 +32,9 @@ class TokensVectorEnv(BatchedEnv[State]):
         return self._current.state
 
     def _setup(self, task: Task) -> spaces.Dict:
-        return observation_space(self.simulator, task)
+        space = observation_space(self.simulator, task)
+        check_memory(self.simulator, space, self.num_envs, 1, "num_envs or num_candidates")
+        return space
 
     def _start(self, tasks: Sequence[Task], seeds: Tensor) -> Rows[State]:
         state = self.simulator.start(tasks, seeds)
@@ -82,7 +85,9 @@ class SearchVectorEnv(BatchedEnv[np.ndarray]):
     def _setup(self, task: Task) -> spaces.Dict:
         self.simulator.memory.check(self.num_envs * self.settings.frontier_size, "num_envs or frontier_size")
         self.frontier = Frontier(self.simulator, self.settings)
-        return frontier_space(self.frontier, task)
+        space, nodes = frontier_space(self.frontier, task), min(self.frontier.size, self.frontier.max_steps + 1)
+        check_memory(self.simulator, space, self.num_envs, nodes, "num_envs, frontier_size or num_candidates")
+        return space
 
     def _start(self, tasks: Sequence[Task], seeds: Tensor) -> Rows[np.ndarray]:
         rows = self._rows(self.frontier.start(tasks, seeds))
