@@ -39,6 +39,39 @@ def observation_space(simulator: Simulator, task: Task) -> spaces.Dict:
     return spaces.Dict(parts)
 
 
+def observe_start(simulator: Simulator, roots: State) -> Observation:
+    """Describe empty prefixes, leaving out `pixels`, which start black."""
+    score, prompts = np.zeros((len(roots), 1), np.float32), observe_prompts(simulator, roots.tasks)
+    return observe_prefixes(simulator, roots) | {"score": score, "prompt_embedding": prompts}
+
+
+def step_prefixes(
+    simulator: Simulator, state: State, observation: Observation, actions: np.ndarray
+) -> tuple[State, Observation]:
+    """Play a legal action in each unfinished row, and return the next state and its observation.
+
+    The `score` and `pixels` of `observation` are updated in place, so pass a copy of any that must be kept.
+    """
+    settings = simulator.settings
+    state = simulator.advance(state, actions)
+    grew, done = actions < settings.num_candidates, state.done.cpu().numpy()
+    scores, pixels = observation["score"][:, 0], observation.get("pixels")
+    due = grew if settings.reward == "delta" else done
+    if "candidate_scores" in settings.observe:
+        # The new prefix's score is known and paid for, so it is used unless the row has stopped.
+        known = due & grew
+        scores[known] = observation["candidate_scores"][known, actions[known]]
+        due = due & ~grew
+    if pixels is not None and (grew & ~due).any():
+        pixels[grew & ~due] = simulator.pixels(state[grew & ~due]).cpu().numpy()
+    if due.any():
+        result = simulator.evaluate(state[due], pixels=pixels is not None)
+        scores[due] = result.total.cpu().numpy()
+        if pixels is not None and result.pixels is not None:
+            pixels[due] = result.pixels.cpu().numpy()
+    return state, observation | observe_prefixes(simulator, state)
+
+
 def observe_prefixes(simulator: Simulator, state: State) -> Observation:
     """Describe the prefixes and their candidates."""
     proposal = simulator.propose(state)

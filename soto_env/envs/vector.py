@@ -14,9 +14,10 @@ from soto_env.envs.observations import (
     Observation,
     frontier_space,
     observation_space,
-    observe_prefixes,
     observe_prompts,
+    observe_start,
     observe_trees,
+    step_prefixes,
 )
 from soto_env.search import Answer, State
 from soto_env.search.frontier import Frontier, FrontierSettings, Tree
@@ -38,28 +39,12 @@ class TokensVectorEnv(BatchedEnv[State]):
 
     def _start(self, tasks: Sequence[Task], seeds: Tensor) -> Rows[State]:
         state = self.simulator.start(tasks, seeds)
-        seen = observe_prefixes(self.simulator, state) | {"prompt_embedding": observe_prompts(self.simulator, tasks)}
+        seen = observe_start(self.simulator, state)
         return Rows(state, seen, np.zeros(len(tasks), bool), np.zeros(len(tasks)))
 
     def _advance(self, state: State, observation: Observation, actions: np.ndarray) -> Rows[State]:
-        simulator, settings = self.simulator, self.simulator.settings
-        state = simulator.advance(state, actions)
-        grew, done = actions < settings.num_candidates, state.done.cpu().numpy()
-        scores, pixels = observation["score"][:, 0], observation.get("pixels")
-        due = grew if settings.reward == "delta" else done
-        if "candidate_scores" in settings.observe:
-            # The new prefix's score is known and paid for, so it is used unless the row has stopped.
-            known = due & grew
-            scores[known] = observation["candidate_scores"][known, actions[known]]
-            due = due & ~grew
-        if pixels is not None and (grew & ~due).any():
-            pixels[grew & ~due] = simulator.pixels(state[grew & ~due]).cpu().numpy()
-        if due.any():
-            result = simulator.evaluate(state[due], pixels=pixels is not None)
-            scores[due] = result.total.cpu().numpy()
-            if pixels is not None and result.pixels is not None:
-                pixels[due] = result.pixels.cpu().numpy()
-        return Rows(state, observation | observe_prefixes(simulator, state), done, scores.astype(np.float64))
+        state, seen = step_prefixes(self.simulator, state, observation, actions)
+        return Rows(state, seen, state.done.cpu().numpy(), seen["score"][:, 0].astype(np.float64))
 
     def _join(self, states: Sequence[State]) -> State:
         return self.simulator.join(states)
