@@ -58,8 +58,8 @@ class Pipeline:
             scheduler = DDPMScheduler(**{k: v for k, v in config.items() if k in BETA_KEYS})
         last = len(scheduler.alphas_cumprod) - 1
         first = last if first is None else first
-        if not steps - 1 <= first <= last:
-            raise SotoError(f"For {steps} steps the first timestep must be from {steps - 1} to {last}, got {first}.")
+        if not steps <= first <= last:
+            raise SotoError(f"For {steps} steps the first timestep must be from {steps} to {last}, got {first}.")
         clip = config.get("clip_sample_range", 1.0) if config.get("clip_sample", True) and not latent else None
         return Schedule(scheduler.alphas_cumprod.to(device), spaced_timesteps(steps, first, power), prediction, clip)
 

@@ -1,6 +1,7 @@
 """The noise levels that a sampler visits, and the arithmetic of an ancestral step (Ho et al., 2020)."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -11,7 +12,8 @@ Prediction = Literal["epsilon", "v_prediction", "sample"]
 
 def spaced_timesteps(steps: int, first: int, power: float) -> list[int]:
     """Return `first * (1 - i / steps) ** power` for each step i, raised where needed so that no two are equal."""
-    return [max(round(first * (1 - i / steps) ** power), steps - 1 - i) for i in range(steps)]
+    rising = (round(first * (left / steps) ** power) for left in range(1, steps + 1))
+    return list(accumulate(rising, lambda below, timestep: max(timestep, below + 1)))[::-1]
 
 
 class Schedule:
