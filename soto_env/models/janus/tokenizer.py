@@ -19,8 +19,9 @@ class JanusTokenizer:
 
     def __init__(self, janus: Janus, device: torch.device, dtype: torch.dtype) -> None:
         self.vocab_size, self.max_length = janus.vocab_size, janus.max_length
-        self._janus, self._vq, self._device, self._dtype = janus, janus.model.vqmodel, device, dtype
+        self._janus, self._device, self._dtype = janus, device, dtype
         janus.load(DECODER, device, dtype)
+        self.network = janus.parts(DECODER)  # What identifies a recording's world. The encoder has no weights yet.
         config = janus.config.vq_config
         latents = torch.empty(1, config.latent_channels, config.num_patches, config.num_patches, device="meta")
         self._flops = count_flops(self._vq.decoder, latents)
@@ -44,6 +45,10 @@ class JanusTokenizer:
     def token_features(self, tokens: Tensor) -> Tensor:
         """Return the tokens' codebook vectors."""
         return F.normalize(self._vq.quantize.embedding(tokens).float(), dim=-1)
+
+    @property
+    def _vq(self) -> Any:
+        return self._janus.model.vqmodel
 
     @cached_property
     def _encoder(self) -> Any:
