@@ -27,7 +27,7 @@ def write_stable_diffusion(folder, **scheduler):
     from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-    letters = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
+    letters = [letter + end for letter in string.ascii_lowercase + "." for end in ("", "</w>")]
     vocabulary = {word: index for index, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
     text = {"vocab_size": len(vocabulary), "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     text |= {"num_attention_heads": 2, "max_position_embeddings": 24, "bos_token_id": 0, "eos_token_id": 1}
