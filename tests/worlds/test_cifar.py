@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from soto_env import Simulator, SotoError, Task, load_world
+from soto_env import SotoError, Task, load_world
 from soto_env.prompts.sets import load_tasks
 from soto_env.tasks import Clause, Record
 from soto_env.verifiers.similarity import DualEncoderOptions
