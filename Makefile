@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest --numprocesses 2 --dist loadfile -rfEs
 
-.PHONY: install demo test lint parity bench gpu
+.PHONY: install demo test floors lint parity bench gpu
 
 install: .venv/installed
 
@@ -17,8 +18,19 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/soto search "a photo of a red car left of a blue dog"
 
+# TEST=--everything adds the tests that download models, and fails those that lack a font, a browser or a file.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(TEST)
+
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/python -m pip install --quiet uv
+	.venv-floors/bin/uv pip install --quiet --python .venv-floors --resolution lowest-direct --editable '.[dev,ray]'
+	touch $@
+
+# The tests, with each dependency at the oldest release that pyproject.toml allows.
+floors: .venv-floors/installed
+	OMP_NUM_THREADS=1 .venv-floors/bin/python $(PYTEST) $(TEST)
 
 # mypy finds packages by folder name, and two of ours install under other names.
 lint: .venv/installed-dev

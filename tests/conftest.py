@@ -10,6 +10,8 @@ from soto_env import load_world
 from soto_env.models.flexar import labels
 from soto_env.worlds import registry
 
+pytest_plugins = ["pytester", "skips"]
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 

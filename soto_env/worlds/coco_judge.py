@@ -19,6 +19,7 @@ from soto_env.verifiers.backbones.preprocess import IMAGENET_MEAN, IMAGENET_STD,
 from soto_env.verifiers.grounded.colors import CropColors
 from soto_env.verifiers.grounded.detectors import corners
 from soto_env.verifiers.grounded.verifier import COLOR_ENCODER
+from soto_env.verifiers.inputs import takes_images
 from soto_env.verifiers.similarity import DualEncoderOptions
 
 DETECTOR = "facebook/detr-resnet-50"
@@ -61,7 +62,7 @@ class CocoJudge:
             if clause.color:
                 _ = self._colors
 
-    @torch.no_grad()
+    @takes_images
     def judge(self, images: Tensor, tasks: Sequence[Task]) -> list[Verdict]:
         found = [row for part in images.split(BATCH) for row in self.detect(part)]
         return [

@@ -81,9 +81,7 @@ def test_a_world_file_can_turn_it_off(tmp_path):
 
 
 @pytest.mark.hub
-def test_the_released_detector_agrees_with_transformers_own_pipeline(request):
-    if "hub" not in request.config.option.markexpr:
-        pytest.skip("downloads a model")
+def test_the_released_detector_agrees_with_transformers_own_pipeline():
     from PIL import Image
     from transformers import DetrImageProcessor
 

@@ -16,7 +16,7 @@ from soto_env.tasks import Clause, Record
 from soto_env.verifiers import load_verifier
 from soto_env.verifiers.grounded.colors import Segmenter
 from soto_env.verifiers.grounded.detectors import AssumeChecks, load_detector
-from soto_env.worlds.sprites.training.art import load_glyphs
+from soto_env.worlds.sprites.training.art import NOTO_EMOJI, load_glyphs
 from soto_env.worlds.sprites.training.scenes import EMPTY, NATURAL, Scenes, make_tiles
 from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS
 
@@ -218,6 +218,7 @@ def test_a_missing_tensor_is_refused(models, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.skipif(not NOTO_EMOJI.is_file(), reason="needs fonts-noto-color-emoji")
 def test_the_released_owlvit_prefers_the_matching_sprite_scene():
     classes, looks = torch.full((2, 9), EMPTY), torch.full((2, 9), NATURAL)
     classes[0, [3, 5]] = torch.tensor([CLASSES.index("car"), CLASSES.index("clock")])

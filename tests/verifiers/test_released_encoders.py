@@ -13,12 +13,6 @@ pytestmark = pytest.mark.hub
 PROMPTS = ["a red circle", "a blue square", "a green triangle"]
 
 
-@pytest.fixture(autouse=True)
-def only_when_asked_for(request):
-    if "hub" not in request.config.option.markexpr:
-        pytest.skip("downloads large models")
-
-
 def draw(folder, radius):
     paths = [folder / f"{prompt} {radius}.png" for prompt in PROMPTS]
     for path, sides, colour in zip(paths, [64, 4, 3], ["red", "blue", "green"], strict=True):
