@@ -3,53 +3,72 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+import cloudpickle
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, field_serializer
 
 from soto_agents.base import SearchAgent, check_budget
-from soto_agents.registry import make_agent
+from soto_agents.registry import agent_name, default_agent, make_agent, resolve_agent
+from soto_env.code_digest import digest_code
 from soto_env.errors import SotoError
 from soto_env.evaluation.provenance import digest_tasks, package_versions
 from soto_env.evaluation.run_folder import Manifest, Run
 from soto_env.evaluation.run_writer import identity
 from soto_env.evaluation.runner import Batch, Evaluator, split_batches
 from soto_env.evaluation.running import InProcess, Pool, Progress, complete_run
+from soto_env.plugins import Plugin, loaded_plugins
 from soto_env.prompts.sets import limit_tasks, load_tasks
-from soto_env.search import Simulator
+from soto_env.search import Agent, Simulator
 from soto_env.search.config import EnvSettings
 from soto_env.settings import Settings
-from soto_env.verifiers import parse_verifier
+from soto_env.verifiers import describe_verifier, parse_verifier
+from soto_env.worlds.registry import DEFAULT_WORLD, read_world_config
 
 Spec = str | dict[str, Any] | list[Any]
 
+# What of a world's file decides results, besides the defaults that reach the agent, the env and the verifier.
+WORLD_IDENTITY = {"family", "options", "judge", "question_judge", "cuda_dtype"}
 
-def _best_agent(run: dict[str, Any]) -> str:
-    """The shipped value network knows the bundled world's own prior and verifier only."""
-    own = run.get("verifier") in (None, "sprites") and run.get("env", {}).get("prior", "conditional") == "conditional"
-    return "learned" if run.get("world") == "sprites" and own else "beam"
+
+def _default_budget(run: dict[str, Any]) -> float:
+    return read_world_config(run["world"]).budget
+
+
+def _default_agent(run: dict[str, Any]) -> str:
+    return default_agent(_simulator(run, "cpu"))
+
+
+def _simulator(run: Mapping[str, Any], device: str | None) -> Simulator:
+    if misplaced := sorted(run["env"].keys() & {"world", "verifier", "device"}):
+        raise SotoError(f"The setting {misplaced[0]!r} belongs at the top of the config, not under 'env'.")
+    if run["verifier"] is not None:
+        parse_verifier(run["verifier"])
+    return Simulator(run["world"], run["verifier"], device, **run["env"])
 
 
 class RunConfig(Settings):
     """A run.
 
     Attributes:
+        budget: By default the world's.
         settings: The agent's settings.
         env: The env's other keywords, such as `prior` and `schedule`.
+        agent: A name, a policy's folder, or in Python any agent. By default the world's.
     """
 
-    world: str = "sprites"
+    world: str = DEFAULT_WORLD
     verifier: Spec | None = None
     device: str | None = None
-    budget: float = 64
+    budget: float = Field(default_factory=_default_budget)
     seed: NonNegativeInt = 0
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     env: dict[str, Any] = {}  # noqa: RUF012
-    agent: str = Field(default_factory=_best_agent)
+    agent: Any = Field(default_factory=_default_agent)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -57,14 +76,46 @@ class RunConfig(Settings):
             raise SotoError(f"The setting {misplaced[0]!r} belongs under 'env', not at the top of the config.")
         return super().parse(values)
 
-    def build(self) -> tuple[SearchAgent, Simulator]:
+    @property
+    def agent_name(self) -> str:
+        return agent_name(self.agent)
+
+    def build(self) -> tuple[Agent, Simulator]:
         """Return the agent and its simulator, having checked the settings and loaded no model."""
         check_budget(self.budget)
-        if misplaced := sorted(self.env.keys() & {"world", "verifier", "device"}):
-            raise SotoError(f"The setting {misplaced[0]!r} belongs at the top of the config, not under 'env'.")
-        if self.verifier is not None:
-            parse_verifier(self.verifier)
-        return make_agent(self.agent, **self.settings), Simulator(self.world, self.verifier, self.device, **self.env)
+        return make_agent(self.agent, **self.settings), _simulator(dict(self), self.device)
+
+    def resolved(self) -> dict[str, Any]:
+        """Return the settings with every default filled in, as JSON: what a run records, and is resumed only with.
+
+        `code` holds a digest of each part that is the user's own.
+        """
+        agent, simulator = resolve_agent(*self.model_copy(update={"device": "cpu"}).build())
+        world = simulator.world
+        settings = agent if isinstance(agent, SearchAgent) else self.settings
+        code = {"agent": digest_code(agent), "world": digest_code(type(world))}
+        code["verifier"] = world.verifier_code(self.verifier)
+        return {
+            "world": world.config.model_dump(mode="json", include=WORLD_IDENTITY),
+            "verifier": world.describe_verifier(self.verifier),
+            "agent": TypeAdapter(Any).dump_python(settings, mode="json", exclude={"env"}, fallback=agent_name),
+            "env": simulator.settings.model_dump(mode="json", exclude={"micro_batch", "cache_mb"}),
+            "code": {part: digest for part, digest in code.items() if digest},
+        }
+
+    @field_serializer("agent")
+    def _name_agent(self, agent: Any) -> str:
+        return agent_name(agent)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle takes along the plugins, and an agent that only this process defines, for a worker to run."""
+        return _unpickle, (loaded_plugins(), type(self), cloudpickle.dumps(dict(self)))
+
+
+def _unpickle(plugins: Sequence[Plugin], kind: type[RunConfig], fields: bytes) -> RunConfig:
+    for plugin in plugins:
+        plugin.load()
+    return kind.parse(cloudpickle.loads(fields))
 
 
 class EvalConfig(RunConfig):
@@ -93,29 +144,27 @@ class EvalConfig(RunConfig):
         By default the folder is under runs/, with a name that follows from the settings.
         """
         manifest, batches = self.plan()
+        # The verifiers run as they were recorded, even if their files are edited meanwhile.
+        recorded = {"extra_verifiers": manifest.resolved["extra_verifiers"]}
+        config = self.model_copy(update=recorded | {"verifier": self.verifier and manifest.resolved["verifier"]})
         folder = self._default_folder(manifest) if folder is None else Path(folder)
-        return complete_run(folder, manifest, batches, self._pool(workers, ray), progress)
+        return complete_run(folder, manifest, batches, config._pool(workers, ray), progress)
 
     def evaluator(self, device: str | None) -> Evaluator:
         """Return what does the work on a device. Its models are not loaded yet."""
-        agent, simulator = self.model_copy(update={"device": device}).build()
+        agent, simulator = resolve_agent(*self.model_copy(update={"device": device}).build())
         return Evaluator(agent, simulator, self.budget, self.seed, self.extra_verifiers)
+
+    def resolved(self) -> dict[str, Any]:
+        resolved, extras = super().resolved(), self.extra_verifiers
+        if digest := digest_code([parse_verifier(spec) for spec in extras.values()]):
+            resolved["code"]["extra_verifiers"] = digest
+        return resolved | {"extra_verifiers": {name: describe_verifier(spec) for name, spec in extras.items()}}
 
     def plan(self) -> tuple[Manifest, list[Batch]]:
         """Read the prompts and resolve the settings, loading no model."""
-        agent, simulator = self.model_copy(update={"device": "cpu"}).build()
-        for spec in self.extra_verifiers.values():
-            parse_verifier(spec)
-        tasks, world = limit_tasks(load_tasks(self.prompts), self.limit), simulator.world.config
-        agent = agent.parse(agent.defaults(simulator) | agent.model_dump(exclude_unset=True))
-        resolved = {
-            "world": world.model_dump(mode="json", include={"family", "options", "quality", "cuda_dtype"}),
-            "verifier": self.verifier or world.verifier,
-            "agent": agent.model_dump(mode="json", exclude={"env"}),
-            "env": simulator.settings.parse(world.env | agent.env | self.env).model_dump(
-                mode="json", exclude={"micro_batch", "cache_mb"}
-            ),
-        }
+        resolved, world = self.resolved(), read_world_config(self.world)
+        tasks = limit_tasks(load_tasks(self.prompts), self.limit)
         manifest = Manifest(
             config=self.model_dump(mode="json"),
             resolved=resolved,
@@ -135,6 +184,6 @@ class EvalConfig(RunConfig):
         return ray_pool(self.evaluator, self.device, workers, address)
 
     def _default_folder(self, manifest: Manifest) -> Path:
-        title = f"eval {Path(self.prompts).stem if isinstance(self.prompts, str) else ''} {Path(self.agent).stem}"
+        title = f"eval {Path(self.prompts).stem if isinstance(self.prompts, str) else ''} {Path(self.agent_name).stem}"
         digest = hashlib.sha256(json.dumps(identity(manifest), sort_keys=True).encode()).hexdigest()
         return Path("runs", "-".join([*re.findall(r"[a-z0-9]+", title.lower()[:60]), digest[:8]]))

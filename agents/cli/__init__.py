@@ -1,7 +1,9 @@
 """The `soto` command. Each subcommand is a dataclass of flags with a `run` method, which imports what it needs."""
 
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tyro
@@ -32,10 +34,11 @@ def main(args: Sequence[str] | None = None) -> int:
         COMMANDS,
         prog="soto",
         description="Test-time search over image tokens.",
-        args=args,
+        args=_repeat_set(sys.argv[1:] if args is None else args),
         config=(tyro.conf.DisallowNone,),
     )
     try:
+        _load_plugins(getattr(command, "plugin", ()))
         command.run()
     except (SotoError, OSError) as error:
         print(f"soto: {error}", file=sys.stderr)
@@ -43,3 +46,19 @@ def main(args: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _repeat_set(args: Sequence[str]) -> list[str]:
+    """Turn `--set a=1 b=2` into `--set a=1 --set b=2`. A flag of many values would swallow a prompt after it."""
+    spread: list[str] = []
+    for arg in args:
+        follows = spread[-2:-1] == ["--set"] and re.match(r"\w[\w.-]*=", arg)
+        spread += ["--set", arg] if follows else [arg]
+    return spread
+
+
+def _load_plugins(paths: Sequence[Path]) -> None:
+    from soto_env.plugins import load_plugin
+
+    for path in paths:
+        load_plugin(path)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from soto_agents.cli.options import flag
+from soto_agents.cli.options import Plugins, flag
 from soto_env.errors import SotoError
 
 MAX_SIDE = 32
@@ -33,9 +33,11 @@ class Explore:
     device: Annotated[str | None, flag("DEVICE")] = None
     """Such as cpu or cuda:1. Default: the best one present."""
     out: Annotated[Path, flag("DIR")] = Path("runs/explore")
-    """The folder whose two pictures are replaced. Default: runs/explore."""
+    """The folder for the two pictures, which replace those of an earlier call. Default: runs/explore."""
+    plugin: Plugins = ()
 
     def run(self) -> None:
+        from soto_agents.cli.pictures import check_replaceable, save_pictures
         from soto_env.prompts.sets import load_tasks
         from soto_env.reporting import explore
         from soto_env.search import Simulator
@@ -44,6 +46,8 @@ class Explore:
             raise SotoError("Give --image or --tokens, not both.")
         if not (1 <= self.count <= MAX_SIDE and 1 <= self.seeds <= MAX_SIDE):
             raise SotoError(f"--count and --seeds go from 1 to {MAX_SIDE}, got {self.count} and {self.seeds}.")
+        paths = self.out / "first-tokens.png", self.out / "prefixes.png"
+        check_replaceable(paths, self.image)
         # Nothing is scored, and this verifier loads no model.
         simulator = Simulator(self.world, "likelihood", self.device)
         world, seeds = simulator.world.config, range(self.seed, self.seed + self.seeds)
@@ -51,7 +55,7 @@ class Explore:
 
         task, original = given, None
         if self.image is not None:
-            (tokens, original), title = explore.encode_image(simulator, self.image), self.image.name
+            (tokens, original), title = explore.encode_image(simulator, self.image, given), self.image.name
         elif self.tokens is not None:
             tokens, title = list(self.tokens), self.prompt or "A sequence"
         else:
@@ -67,8 +71,5 @@ class Explore:
         caption = f"{world.name}: one sequence, decoded from more and more of its tokens"
         growing = explore.draw_sheet(simulator, task, prefixes, seeds, title, caption, original)
 
-        self.out.mkdir(parents=True, exist_ok=True)
-        paths = self.out / "first-tokens.png", self.out / "prefixes.png"
-        first.save(paths[0])
-        growing.save(paths[1])
+        save_pictures(dict(zip(paths, (first, growing), strict=True)))
         print(f"Tokens: {' '.join(map(str, tokens))}\nWrote {paths[0]} and {paths[1]}")

@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import tyro
 
@@ -13,10 +13,31 @@ if TYPE_CHECKING:
 
     from soto_agents.run_config import RunConfig
 
+C = TypeVar("C", bound="RunConfig")
+
 
 def flag(metavar: str | None = None) -> Any:
     """Name a flag's value in the help, which then leaves the default to the flag's own description."""
     return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
+
+
+def _repeated(metavar: str, text: str) -> Any:
+    return tyro.conf.arg(metavar=metavar, help=text, help_behavior_hint="(repeatable)")
+
+
+Plugins = Annotated[
+    tuple[Path, ...],
+    tyro.conf.UseAppendAction,
+    _repeated("FILE.py", "Run this file, and register the agents, verifiers and worlds that it defines."),
+]
+"""The type of a command's field `plugin`. `main` loads the files before the command runs."""
+
+Assignments = Annotated[
+    tuple[str, ...],
+    tyro.conf.UseAppendAction,
+    _repeated("KEY=VALUE", "Override any setting of the config, as in --set env.temperature=0.7."),
+]
+"""The type of a command's field `set`, for `parse_assignments`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,16 +51,17 @@ class RunOptions:
     verifier: Annotated[str | None, flag("SPEC")] = None
     """What scores images. Default: the world's."""
     agent: Annotated[str | None, flag("NAME|PATH")] = None
-    """direct, best-of-n, beam, lookahead, halving, learned, or a policy's folder. Default: learned in sprites with its
-    own prior and verifier, otherwise beam."""
+    """A built-in agent such as best-of-n, beam or halving, a plugin's, or a policy's folder. Default: the world's."""
     budget: Annotated[float | None, flag("B")] = None
-    """The compute for each prompt, in full decodes with their scoring. Default: 64."""
+    """The compute for each prompt, in full decodes with their scoring. Default: the world's, 64 in most."""
     seed: Annotated[int | None, flag("N")] = None
     """Default: 0."""
     device: Annotated[str | None, flag("DEVICE")] = None
     """Such as cpu or cuda:1. Default: the best one present."""
     config: Annotated[str | None, flag("NAME|FILE")] = None
     """A YAML file of settings, or a shipped one such as paper-beam."""
+    set: Assignments = ()
+    plugin: Plugins = ()
     out: Annotated[Path | None, flag("DIR")] = None
     """The folder to write to. Default: one under runs/."""
     record: Annotated[str | None, flag("DIR")] = None
@@ -47,19 +69,17 @@ class RunOptions:
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 
-    def resolve(self) -> "RunConfig":
-        """Combine the flags with the config file."""
+    def resolve(self, kind: type[C] | None = None, **more: Any) -> C:
+        """Combine the config file, the flags and `--set`. `more` holds a command's own flags, None if not given."""
+        from soto_agents.layers import assign
         from soto_agents.run_config import RunConfig
-        from soto_env.settings import find_config, read_yaml
 
-        base = RunConfig.parse(read_yaml(find_config("agents", self.config)) if self.config is not None else {})
-        names = ("world", "verifier", "agent", "budget", "seed", "device")
-        flags = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if self.prior:
-            flags["env"] = base.env | {"prior": self.prior}
-        if self.record:
-            flags["settings"] = base.settings | {"record": str(Path(self.record).absolute())}
-        return RunConfig.parse(base.model_dump(exclude_unset=True) | flags)
+        kind = kind or cast(type[C], RunConfig)
+        names = ("config", "world", "verifier", "agent", "budget", "seed", "device")
+        flags = {name: getattr(self, name) for name in names} | more
+        flags |= {"env.prior": self.prior, "settings.record": self.record and str(Path(self.record).absolute())}
+        given = {name: value for name, value in flags.items() if value is not None}
+        return kind.parse(assign(kind, given, self.set))
 
     def make_folder(self, title: str) -> Path:
         """Create `--out`, or else a folder under runs/ that did not exist."""

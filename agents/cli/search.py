@@ -25,11 +25,14 @@ class Search(RunOptions):
     """An image to search towards, for verifiers that compare with one."""
 
     def run(self) -> None:
-        from soto_env.evaluation.runner import draw_answers, save_image
+        from soto_agents.cli.pictures import check_replaceable, save_pictures
+        from soto_agents.run_config import RunConfig
+        from soto_env.evaluation.runner import draw_answers
         from soto_env.images import read_image
+        from soto_env.reporting.canvas import enlarge, to_pictures
         from soto_env.reporting.search_picture import draw_search
 
-        config = self.resolve()
+        config = self.resolve(RunConfig)
         agent, simulator = config.build()
         if self.reference is not None:
             if not self.reference.is_file():
@@ -42,7 +45,8 @@ class Search(RunOptions):
                 simulator.prepare([self.prompt])
                 print("This verifier needs no --reference. To search towards it, use --verifier dino.", file=sys.stderr)
         if self.out is not None:
-            self.make_folder("")  # A folder that cannot be made should not cost a search.
+            # A folder that cannot take the pictures should not cost a search.
+            check_replaceable([self.make_folder("") / name for name in ("best.png", "search.png")], self.reference)
 
         costs, started = simulator.costs, time.perf_counter()
         with progress_bar() as progress:
@@ -56,9 +60,9 @@ class Search(RunOptions):
         image, picture = folder / "best.png", folder / "search.png"
         if image.exists():
             print(f"Replacing the earlier result in {folder}.", file=sys.stderr)
-        save_image(draw_answers(simulator, [answer])[0], image)
-        caption = f"{config.agent} in {simulator.world.config.name}, spent {answer.spent:.1f} of {config.budget:g}"
-        draw_search(simulator, answer, caption).save(picture)
+        caption = f"{config.agent_name} in {simulator.world.config.name}, spent {answer.spent:.1f} of {config.budget:g}"
+        (best,) = to_pictures(enlarge(draw_answers(simulator, [answer])))
+        save_pictures({image: best, picture: draw_search(simulator, answer, caption)})
 
         if self.json:
             extras = {"image": str(image), "search_image": str(picture), "seconds": seconds}

@@ -3,12 +3,11 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 
-from soto_agents.cli.options import flag, progress_bar
-from soto_env.errors import SotoError
+from soto_agents.cli.options import Assignments, Plugins, flag, progress_bar
 
 
 @dataclass(frozen=True)
@@ -17,8 +16,8 @@ class Train:
 
     config: Annotated[str, flag("NAME|FILE")] = "ppo-tokens"
     """A YAML file of settings, or a shipped one such as ppo-search. Default: ppo-tokens."""
-    set: Annotated[tuple[str, ...], flag("KEY=VALUE [...]")] = ()
-    """Override the config's settings, as in: steps=50000 env.num_candidates=32."""
+    set: Assignments = ()
+    plugin: Plugins = ()
     world: Annotated[str | None, flag("NAME|PATH")] = None
     """A world's name, folder or YAML file. Default: the config's."""
     seed: Annotated[int | None, flag("N")] = None
@@ -32,14 +31,12 @@ class Train:
 
     def run(self) -> None:
         from soto_agents.training import parse_training
-        from soto_env.settings import find_config, read_yaml
+        from soto_env.settings import find_config, merge, parse_assignments, read_yaml
 
         path = find_config("training", self.config)
-        values = read_yaml(path)
-        for assignment in self.set:
-            _assign(values, assignment)
         flags = {name: getattr(self, name) for name in ("world", "seed", "device") if getattr(self, name) is not None}
-        config, folder = parse_training(values | flags), self.out or Path("runs", path.stem)
+        values = merge(read_yaml(path), flags, parse_assignments(self.set))
+        config, folder = parse_training(values), self.out or Path("runs", path.stem)
 
         with progress_bar() as progress:
             bar = progress.add_task("Training", total=None)
@@ -54,18 +51,3 @@ class Train:
             for name, value in result.items():
                 print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
             print(f"Wrote the policy to {folder}. Pass that folder as --agent to run it.")
-
-
-def _assign(values: dict[str, Any], assignment: str) -> None:
-    """Apply `a.b=value`, whose value is YAML."""
-    from soto_env.settings import parse_yaml
-
-    key, equals, text = assignment.partition("=")
-    *parents, name = key.split(".")
-    for parent in parents:
-        values = values.setdefault(parent, {})
-        if not isinstance(values, dict):
-            raise SotoError(f"Cannot set {key}: {parent} holds no settings.")
-    if not equals:
-        raise SotoError(f"--set takes KEY=VALUE, got {assignment!r}.")
-    values[name] = parse_yaml(text, f"the value of {key}")

@@ -20,6 +20,7 @@ from soto_env.randomness import normal
 from soto_env.search import Answer, Simulator, State
 from soto_env.search.config import MAX_CANDIDATES
 from soto_env.tasks import Task
+from soto_env.worlds.registry import read_world_config
 
 SHIPPED = Path(__file__).parent / "shipped"
 
@@ -44,6 +45,18 @@ class Learned(SavedAgent):
     children: PositiveInt = 16
     trust: NonNegativeFloat = 0.04
     jitter: NonNegativeFloat = 0.1
+
+    def suits(self, simulator: Simulator) -> bool:
+        """A shipped network knows only its world's own weights, prior and verifier."""
+        world = simulator.world
+        if world.config.name not in {folder.name for folder in SHIPPED.iterdir()}:
+            return False
+        shipped = read_world_config(world.config.name)
+        return (
+            (world.config.family, world.config.options) == (shipped.family, shipped.options)
+            and simulator.settings.prior == shipped.env.get("prior", "conditional")
+            and world.describe_verifier(simulator.keywords["verifier"]) == world.describe_verifier(shipped.verifier)
+        )
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         saved = self._saved(simulator)

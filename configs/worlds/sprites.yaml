@@ -1,5 +1,6 @@
 family: sprites
 verifier: sprites
+agent: [learned, beam]
 prompts: sprites-train
 quality: {steps: 4, guidance: 1.0, apg: false}
 micro_batch: 64

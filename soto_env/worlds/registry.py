@@ -1,8 +1,9 @@
 """From a world's name, folder or YAML file to the one `World` that all envs on a device share."""
 
 import pkgutil
+from dataclasses import fields
 from functools import lru_cache
-from importlib.metadata import entry_points
+from inspect import isabstract
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 
 from soto_env.errors import SotoError, suggest
 from soto_env.isolation import is_forked
-from soto_env.settings import find_config, read_yaml, shipped_configs
+from soto_env.plugins import Extensions
+from soto_env.protocols import Quality
+from soto_env.settings import find_config, merge, read_yaml, shipped_configs
 from soto_env.worlds.world import World, WorldConfig
 
-# Each value names a `World` subclass. Other packages add theirs as entry points in the group below, so that a
-# YAML file only ever picks among installed loaders.
+# Each value names a `World` subclass. Plugins and entry points add others, so that a YAML file only ever picks among
+# loaders that the user has chosen.
 FAMILIES = {
     "diffusers": "soto_env.worlds.diffusion:DiffusionWorld",
     "flexar": "soto_env.worlds.flexar:FlexARWorld",
@@ -22,7 +25,13 @@ FAMILIES = {
     "sprites": "soto_env.worlds.sprites.loader:SpritesWorld",
     "upstream": "soto_env.worlds.upstream:UpstreamWorld",
 }
-ENTRY_POINT_GROUP = "soto_env.worlds"
+USERS_WORLDS = Extensions(
+    "soto_env.worlds",
+    "world",
+    lambda kind: isinstance(kind, type) and issubclass(kind, World) and not isabstract(kind),
+    "a World subclass",
+)
+DEFAULT_WORLD = "sprites"
 UPSTREAM, DIFFUSERS = "upstream:", "diffusers:"
 
 
@@ -37,7 +46,7 @@ def load_world(world: str | Path | WorldConfig | World = "sprites", device: str 
             raise SotoError(f"This world is on {world.device}, but device is {str(device)!r}.")
         return world
     config = world if isinstance(world, WorldConfig) else read_world_config(world)
-    return _build(config.model_dump_json(), pick_device(device))
+    return _build(_family(config.family), config.model_dump_json(), pick_device(device))
 
 
 def forget_worlds() -> None:
@@ -47,10 +56,15 @@ def forget_worlds() -> None:
 
 def read_world_config(world: str | Path) -> WorldConfig:
     """Read a world's description, loading nothing."""
+    if not isinstance(world, str | Path) or not str(world).strip():
+        raise SotoError(f"world must be a name, a folder, a YAML file or a World, got {world!r:.80}.")
     if isinstance(world, str) and world.startswith(UPSTREAM):
         return as_upstream(read_world_config(world.removeprefix(UPSTREAM)))
     if isinstance(world, str) and world.startswith(DIFFUSERS):
         return WorldConfig.parse({"name": world, **_with_base({"base": world}, Path())})
+    is_name = isinstance(world, str) and not (Path(world) / "world.yaml").is_file()
+    if is_name and (kind := USERS_WORLDS.find(str(world), built_in=world in shipped_configs("worlds"))):
+        return WorldConfig.parse({"name": world, **_with_base({**kind.defaults, "family": world}, Path())})
     path = _find(world)
     if path.is_dir():
         from soto_env.worlds.folders import describe_folder
@@ -98,32 +112,38 @@ def _find(world: str | Path) -> Path:
 def _with_base(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Complete a world file from its `base`, a shipped world or a pipeline, merging mappings at any depth."""
     if "base" not in values:
-        return values
+        return merge(_family_quality(values), values)
     base, shipped = str(values.pop("base")), shipped_configs("worlds")
     if base.startswith(DIFFUSERS):
         from soto_env.worlds.diffusion import describe_pipeline
         from soto_env.worlds.folders import locate
 
-        return _merge(describe_pipeline(locate(base.removeprefix(DIFFUSERS), folder)), values)
+        return merge(describe_pipeline(locate(base.removeprefix(DIFFUSERS), folder)), values)
     if base not in shipped:
         raise SotoError(f"The base {base!r:.80} is not a shipped world. Nearest: {suggest(base, shipped)}.")
-    return _merge(_with_base(read_yaml(shipped[base]), folder), values)
+    return merge(_with_base(read_yaml(shipped[base]), folder), values)
 
 
-def _merge(base: Any, over: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(over, dict)):
-        return over
-    return base | {key: _merge(base.get(key), value) for key, value in over.items()}
+def _family_quality(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the `quality` of the family's first shipped world, if a world file leaves out some of its own."""
+    if isinstance(quality := values.get("quality"), dict) and len(quality) == len(fields(Quality)):
+        return {}
+    relatives = (read_yaml(path) for _, path in sorted(shipped_configs("worlds").items()))
+    first = next((world for world in relatives if world.get("family") == values.get("family", "custom")), {})
+    return {"quality": first.get("quality", {})}
+
+
+def _family(name: str) -> type[World]:
+    if kind := USERS_WORLDS.find(name, built_in=name in FAMILIES):
+        return kind
+    if name not in FAMILIES:
+        raise SotoError(f"Unknown world family {name!r}. Nearest: {suggest(name, [*FAMILIES, *USERS_WORLDS.names()])}.")
+    return pkgutil.resolve_name(FAMILIES[name])
 
 
 @lru_cache(maxsize=4)
-def _build(config_json: str, device: torch.device) -> World:
+def _build(kind: type[World], config_json: str, device: torch.device) -> World:
     config = WorldConfig.model_validate_json(config_json)
-    families = FAMILIES
-    if config.family not in families:
-        families = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | FAMILIES
-    if config.family not in families:
-        raise SotoError(f"Unknown world family {config.family!r}. Nearest: {suggest(config.family, families)}.")
-    world = pkgutil.resolve_name(families[config.family])(config, device)
+    world = kind(config, device)
     world._lookup = (load_world, (config, device))
     return world

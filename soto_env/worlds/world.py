@@ -4,21 +4,23 @@ import json
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, ClassVar, Literal, Self, SupportsIndex
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from soto_env.code_digest import digest_code
 from soto_env.errors import SotoError
 from soto_env.isolation import isolated
 from soto_env.protocols import AnyDetokenizer, AnyVerifier, EmbedsPrompts, Judge, Prior, Quality
 from soto_env.settings import Settings
-from soto_env.tasks import Task
+from soto_env.tasks import Task, check_each
+from soto_env.verifiers import describe_verifier, load_verifier, parse_verifier
 from soto_env.worlds.memory import Footprint
 
 HASHED_EMBEDDING_SIZE = 64
@@ -44,7 +46,10 @@ class WorldConfig(Settings):
         folder: What paths among the options are relative to, by default the folder of the YAML file.
         verifier: The default verifier.
         judge: In a photographic family, the options of the COCO judge, or None for no judge.
+        question_judge: The options of the Soft-TIFA judge, for tasks that have questions, or None for no judge.
         prompts: The default prompts: a named set, a file or a list.
+        agent: The default agent, or several, of which the first that suits the run's prior and verifier is taken.
+        budget: The default budget.
         quality: A full-quality decode, which is the unit of budgets.
         micro_batch: The most images decoded or scored at once.
         max_rows: About how many prefixes agents and evaluations hold in the prior's cache at once.
@@ -60,7 +65,10 @@ class WorldConfig(Settings):
     folder: Path = Path()
     verifier: str | dict[str, Any] | list[Any] | None = None
     judge: dict[str, Any] | None = {}  # noqa: RUF012
+    question_judge: dict[str, Any] | None = {}  # noqa: RUF012
     prompts: str | tuple[str, ...] = ()
+    agent: str | tuple[str, ...] = "beam"
+    budget: float = Field(64, ge=1)
     quality: Quality = Quality()
     micro_batch: PositiveInt = 32
     max_rows: PositiveInt = 1024
@@ -75,6 +83,9 @@ class World(ABC):
 
     A world holds no episode, so any number of envs can share it. A pickle of it leaves out the loaded models.
     """
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """For a plugin's or an entry point's class: what its YAML file would hold, when it is named as the world."""
 
     # Set on the worlds that `load_world` shares: the call that returns the same world in any process.
     _lookup: tuple[Any, ...] | None = None
@@ -108,8 +119,6 @@ class World(ABC):
 
         It does not share the world's `dtype`: in bfloat16, its error is as large as the gap between siblings.
         """
-        from soto_env.verifiers import load_verifier
-
         return load_verifier(self.config.verifier if spec is None else spec, self.device)
 
     def load_judge(self) -> Judge | None:
@@ -171,6 +180,21 @@ class World(ABC):
     def judge(self) -> Judge | None:
         return self.load_judge()
 
+    @cached_property
+    @isolated
+    def question_judge(self) -> Judge | None:
+        if self.config.question_judge is None:
+            return None
+        from soto_env.verifiers.vqa.judge import QuestionJudge, QuestionJudgeOptions
+
+        return QuestionJudge(QuestionJudgeOptions.parse(self.config.question_judge), self.device)
+
+    def judge_for(self, task: Task) -> Judge | None:
+        """Return the judge of a prepared task: the world's for a GenEval record, and Soft-TIFA for questions."""
+        if task.record and self.judge is not None:
+            return self.judge
+        return self.question_judge if task.questions else None
+
     @isolated
     def footprint(self, with_prior: bool) -> Footprint:
         """Return what `measure` gives."""
@@ -182,12 +206,33 @@ class World(ABC):
     def verifier(self, spec: VerifierSpec | None = None) -> AnyVerifier:
         """Return the verifier that `spec` describes, by default the world's own."""
         try:
-            key = json.dumps(spec, sort_keys=True)
+            json.dumps(spec)
         except TypeError:  # The spec holds a live object, which is the caller's to keep.
             return self.load_verifier(spec)
+        # An edited YAML file or plugin describes another verifier under the same name.
+        key = json.dumps([spec is None, self.describe_verifier(spec), self.verifier_code(spec)], sort_keys=True)
         if key not in self._verifiers:
             self._verifiers[key] = self.load_verifier(spec)
         return self._verifiers[key]
+
+    def check_verifier(self, spec: VerifierSpec | None, tasks: Iterable[Task]) -> None:
+        """Refuse prepared tasks that the verifier could not score, before anything is downloaded for it."""
+        if (options := self._read_spec(spec, parse_verifier)) is not None:
+            check_each(tasks, options.check)
+
+    def describe_verifier(self, spec: VerifierSpec | None = None) -> Any:
+        """Return a spec, by default the world's own, with its files read and its options filled in."""
+        return self._read_spec(spec, describe_verifier) or spec or self.config.verifier
+
+    def verifier_code(self, spec: VerifierSpec | None = None) -> str | None:
+        """Return a digest of the user's own code in a verifier, if it has any."""
+        return digest_code(self._read_spec(spec, parse_verifier))
+
+    def _read_spec(self, spec: VerifierSpec | None, read: Callable[[Any], Any]) -> Any:
+        try:
+            return read(self.config.verifier if spec is None else spec)
+        except SotoError:  # A subclass's `load_verifier` may know names of its own, and reports those that it does not.
+            return None
 
 
 def check_agreement(source: str, **sizes: tuple[object, object]) -> None:

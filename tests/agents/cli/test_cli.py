@@ -20,7 +20,7 @@ def test_search_writes_both_pictures(soto, agent):
     result = json.loads(out)
     assert (status, result["prompt"], len(result["tokens"])) == (0, "a red car", 8)
     assert 1 <= result["spent"] <= 20
-    assert Image.open(result["image"]).size == (8, 2)
+    assert Image.open(result["image"]).size == (896, 224)  # The toy world's 8 x 2, enlarged.
     assert Image.open("here/search.png").width > 400
     assert "100%" in err
 
