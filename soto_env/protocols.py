@@ -7,7 +7,7 @@ FLOPs count two per multiply-add.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self, runtime_checkable
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
@@ -68,7 +68,7 @@ class StatefulDetokenizer(Protocol):
 
     A token is the index of a seeded random draw, so all tokens are equally likely and the world needs no prior. One
     step is `prepare`, which siblings share, and then `extend`. An optional `encode(images, roots)` returns the ids
-    [B, N] that bring the empty prefixes `roots` nearest to the images.
+    [B, N] that bring the empty prefixes `roots` nearest to the images. Methods are only given caches of its own making.
     """
 
     vocab_size: int
@@ -77,16 +77,16 @@ class StatefulDetokenizer(Protocol):
     def start(self, prompts: Sequence[str], keys: Tensor, quality: Quality) -> DecoderCache:
         """Return one empty prefix for each prompt. `keys` [B] seed any noise that the tokens do not choose."""
 
-    def prepare(self, cache: DecoderCache) -> DecoderCache:
+    def prepare(self, cache: Any) -> DecoderCache:
         """Do the part of the next step that does not depend on its token."""
 
-    def extend(self, cache: DecoderCache, tokens: Tensor) -> DecoderCache:
+    def extend(self, cache: Any, tokens: Tensor) -> DecoderCache:
         """Finish the next step of each prepared row, with `tokens` [B]."""
 
-    def render(self, cache: DecoderCache, quality: Quality) -> Tensor:
+    def render(self, cache: Any, quality: Quality) -> Tensor:
         """Return each row's image so far. `quality` may be a preview's, and lower than the one given to `start`."""
 
-    def join(self, caches: Sequence[DecoderCache]) -> DecoderCache:
+    def join(self, caches: Sequence[Any]) -> DecoderCache:
         """Concatenate the rows of caches that were started with the same quality."""
 
     def step_flops(self, position: int, quality: Quality) -> tuple[float, float]:
@@ -98,7 +98,7 @@ class StatefulDetokenizer(Protocol):
     def token_features(self, tokens: Tensor) -> Tensor:
         """Describe token ids [...] to a policy, as floats [..., F]."""
 
-    def state_features(self, cache: DecoderCache) -> Tensor:
+    def state_features(self, cache: Any) -> Tensor:
         """Describe each row's state to a policy, as floats [B, ...], without running a network."""
 
 
