@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,12 +12,13 @@ from torch import Tensor
 from soto_agents.recordings import Source, check_recording, record
 from soto_env.errors import SotoError
 from soto_env.isolation import isolated
-from soto_env.search import Answer, Node, Simulator, State
+from soto_env.search import Answer, Node, Simulator, State, run_search
+from soto_env.search.budgets import MAX_BUDGET, check_budget
 from soto_env.search.config import EnvSettings
 from soto_env.settings import Settings, merge
 from soto_env.tasks import Task
 
-MAX_BUDGET = 1_000_000
+__all__ = ["MAX_BUDGET", "SearchAgent", "Trace", "check_budget", "largest"]
 
 
 class SearchAgent(Settings):
@@ -62,7 +62,7 @@ class SearchAgent(Settings):
         if self.record:  # A folder that cannot take the nodes should not cost a search.
             Path(self.record).mkdir(parents=True, exist_ok=True)
             check_recording(Path(self.record), Source.of(simulator, given[0].prompt))
-        answers = agent.solve(simulator, given, budget, seed)
+        answers = run_search(agent.solve, simulator, given, budget, seed)
         if self.record:
             record(Path(self.record), simulator, answers)
         return answers
@@ -89,12 +89,12 @@ class SearchAgent(Settings):
         return simulator.world.config.agents.get(self.name, {})
 
     @abstractmethod
-    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
-        """Do the search, with the settings resolved."""
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer] | None:
+        """Do the search, with the settings resolved. Return nothing to answer with the best finished image scored."""
 
 
 class Trace:
-    """Collects the scored candidates of a batch of tasks, and turns the winners into answers."""
+    """Builds answers from the rows that an agent picks, for one that does not want the best scored image."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._tasks = tasks
@@ -132,12 +132,6 @@ class Trace:
             )
             for task, trace, index, actions, spent in rows
         ]
-
-
-def check_budget(budget: float) -> None:
-    """Refuse a budget that cannot buy one answer."""
-    if not isinstance(budget, Real) or not 1 <= budget <= MAX_BUDGET:
-        raise SotoError(f"The budget must be from 1, the cost of one sample, to {MAX_BUDGET:,}; got {budget!r}.")
 
 
 def largest(fits: Callable[[int], bool], low: int, high: int) -> int:

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from soto_agents.base import SearchAgent, Trace, largest
+from soto_agents.base import SearchAgent, largest
 from soto_env.protocols import Quality
-from soto_env.search import Answer, Simulator
+from soto_env.search import Simulator, State
 from soto_env.tasks import Task
 
 MAX_POOL = 16_384
@@ -63,30 +63,28 @@ class Beam(SearchAgent):
         schedule = list(range(1, min(max_length, 32) + 1))
         return {"width": 5, "children": max(round(vocab_size / 100), 2), "env": {"schedule": schedule}}
 
-    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
         plan = self._plan(simulator, budget)
         _check_memory(simulator, plan, len(tasks))
         count = max(math.ceil(step.pool / step.beams) for step in plan)
         simulator = simulator.variant(num_candidates=count)
-        beams, trace = simulator.start(tasks, seed), Trace(tasks)
+        beams = simulator.start(tasks, seed)
 
-        # For each beam: its task, its place among that task's beams, and its node in the trace.
+        # For each beam: its task, and its place among that task's beams.
         owners = torch.arange(len(tasks), device=simulator.device)
-        places, nodes = torch.zeros_like(owners), torch.full_like(owners, -1)
+        places = torch.zeros_like(owners)
         for step, width in zip(plan, [*(step.beams for step in plan[1:]), 1], strict=True):
             # A task's pool is dealt to its beams in turns, best beam first.
             turns = torch.arange(count, device=owners.device) * owners.bincount()[owners, None] + places[:, None]
             parents, actions = (simulator.propose(beams).mask[:, :count] & (turns < step.pool)).nonzero(as_tuple=True)
-            beams, owners, nodes = simulator.advance(beams[parents], actions), owners[parents], nodes[parents]
+            beams, owners = simulator.advance(beams[parents], actions), owners[parents]
             if not step.scored:
                 continue
-            seen = simulator.extend(beams, step.ahead) if step.ahead else beams
+            seen = self._look(simulator, beams, step.ahead) if step.ahead else beams
             scores = simulator.evaluate(seen, step.quality)
             order, places = simulator.order(scores.members, owners)
             kept, places = order[places < width], places[places < width]
-            nodes = trace.add(seen, beams.lengths, scores.total, owners, nodes, kept)
-            beams, owners, nodes = beams[kept], owners[kept], nodes[kept]
-        return trace.answers(simulator, beams, nodes)
+            beams, owners = beams[kept], owners[kept]
 
     def plan(self, simulator: Simulator, budget: float) -> list[Step]:
         """Return the steps of the largest search that fits the budget."""
@@ -126,6 +124,9 @@ class Beam(SearchAgent):
     def _ahead(self, left: int) -> int:
         return 0
 
+    def _look(self, simulator: Simulator, beams: State, count: int) -> State:
+        return simulator.extend(beams, count)
+
 
 def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> None:
     """Refuse a plan whose caches cannot fit. A child has a cache of its own only once the prior continues it."""
@@ -136,9 +137,7 @@ def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> No
 
 def _cost(simulator: Simulator, steps: Sequence[Step]) -> float:
     """The most FLOPs that a plan can take."""
-    costs, total = simulator.costs, 0.0
-    for step, (start, end) in zip(steps, pairwise((0, *simulator.schedule)), strict=True):
-        price, seen = simulator.price(start), end + step.ahead
-        each = price.advance + costs.grow(end, seen) + step.scored * costs.score(seen, step.quality)
-        total += float(step.beams * price.propose + step.pool * each)
-    return total
+    return sum(
+        float(simulator.price(start, step.quality, step.ahead).total(step.beams, step.pool, step.scored))
+        for step, start in zip(steps, (0, *simulator.schedule[:-1]), strict=True)
+    )

@@ -1,14 +1,15 @@
 """Best-of-N sampling, and plain sampling as its smallest case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 
-from soto_agents.base import SearchAgent, Trace, largest
+from soto_agents.base import SearchAgent, largest
 from soto_env.randomness import derive_seeds
-from soto_env.search import Answer, Simulator, State
+from soto_env.search import Simulator, State
 from soto_env.tasks import Task
 
 
@@ -23,10 +24,8 @@ class BestOfN(SearchAgent):
 
     samples: PositiveInt | None = None
 
-    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
-        costs, end = simulator.costs, simulator.schedule[-1]
-        each = float(costs.grow(0, end) + costs.score(end))
-        return best_of(affordable(simulator, each, budget, self.samples), simulator, tasks, seed)
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
+        best_of(affordable(simulator, float(simulator.price(0).finish), budget, self.samples), simulator, tasks, seed)
 
 
 class Direct(SearchAgent):
@@ -34,8 +33,8 @@ class Direct(SearchAgent):
 
     name = "direct"
 
-    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
-        return best_of(1, simulator, tasks, seed)
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
+        best_of(1, simulator, tasks, seed)
 
 
 def affordable(simulator: Simulator, flops: float, budget: float, most: int | None = None) -> int:
@@ -44,9 +43,9 @@ def affordable(simulator: Simulator, flops: float, budget: float, most: int | No
     return largest(lambda n: simulator.costs.in_units(n * flops) <= budget, 1, most or int(64 * budget))
 
 
-def best_of(count: int, simulator: Simulator, tasks: Sequence[Task], seed: int) -> list[Answer]:
-    """Answer each task with the best of `count` plain samples."""
-    return best_drawn(count, _sample, 1, simulator.variant(num_candidates=1), tasks, seed)
+def best_of(count: int, simulator: Simulator, tasks: Sequence[Task], seed: int) -> None:
+    """Score `count` plain samples of each task."""
+    best_drawn(count, Simulator.complete, 1, simulator.variant(num_candidates=1), tasks, seed)
 
 
 def best_drawn(
@@ -56,28 +55,24 @@ def best_drawn(
     simulator: Simulator,
     tasks: Sequence[Task],
     seed: int,
-) -> list[Answer]:
-    """Answer each task with the best of `count` samples. `draw` completes empty prefixes, in `width` rows each."""
+) -> None:
+    """Score `count` samples of each task. `draw` completes empty prefixes, in `width` rows each."""
     roots = simulator.start(tasks, seed)
-    places = torch.arange(len(tasks) * count, device=simulator.device)
-    owners, turns = places // count, places % count
-    seeds = torch.where(turns == 0, roots.seeds[owners], derive_seeds(roots.seeds[owners], turns))
-
-    parts, scores = [], []
-    for rows in places.split(max(simulator.memory.batch(simulator.world.config.max_rows) // width, 1)):
-        state = draw(simulator, simulator.reseed(roots[owners[rows]], seeds[rows]))
-        state = replace(state, cache=None)  # Finished samples need not hold on to the prior's memory.
-        parts.append(state)
-        scores.append(simulator.evaluate(state))
-
-    samples, trace = simulator.join(parts), Trace(tasks)
-    order, ranks = simulator.order(torch.cat([part.members for part in scores]), owners)
-    best, totals = order[ranks == 0], torch.cat([part.total for part in scores])
-    nodes = trace.add(samples, samples.lengths, totals, owners, torch.full_like(owners, -1), best)
-    return trace.answers(simulator, samples[best], nodes[best])
+    most = max(simulator.memory.batch(simulator.world.config.max_rows) // width, 1)
+    for turns in _rounds(count, most, simulator.stops_early):
+        live, size = np.flatnonzero(simulator.left(roots) > 0), most // len(turns)
+        for start in range(0, len(live), size):
+            starts = roots[live[start : start + size].repeat(len(turns))]
+            turn = starts.seeds.new_tensor(turns).repeat(len(starts) // len(turns))
+            seeds = torch.where(turn == 0, starts.seeds, derive_seeds(starts.seeds, turn))
+            # Finished samples need not hold on to the prior's memory while they are scored.
+            simulator.evaluate(replace(draw(simulator, simulator.reseed(starts, seeds)), cache=None))
 
 
-def _sample(simulator: Simulator, state: State) -> State:
-    for _ in simulator.schedule:
-        state = simulator.advance(state, torch.zeros_like(state.lengths))
-    return state
+def _rounds(count: int, most: int, gradual: bool) -> Iterator[range]:
+    """Split a task's samples into rounds. Gradual rounds start with single samples, and grow with the total."""
+    done = 0
+    while done < count:
+        size = min(max(done // 4, 1) if gradual else count, most, count - done)
+        yield range(done, done + size)
+        done += size

@@ -135,6 +135,14 @@ class Prior(Protocol):
         """Return the cost of one row's logits for the token at `position` (from 0), given a cache of the rest."""
 
 
+@runtime_checkable
+class ExtendsMany(Protocol):
+    """Optional for a prior: read given tokens in one parallel pass."""
+
+    def extend_many(self, cache: PriorCache, tokens: Tensor) -> tuple[PriorCache, Tensor]:
+        """Append `tokens` [B, L] to rows of equal length. Also return the logits after each one, as [B, L, V]."""
+
+
 class Verifier(Protocol):
     """Scores images against tasks.
 

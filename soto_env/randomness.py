@@ -45,6 +45,11 @@ def derive_seeds(seeds: Tensor, index: Tensor | int = 0) -> Tensor:
     return mix(mix(seeds, _SEED), index) & (2**53 - 1)
 
 
+def salted(keys: Tensor, salts: Tensor) -> Tensor:
+    """Return keys whose draws are independent of those of `keys`, and of those under any other salt."""
+    return mix(mix(mix(keys, _SEED), _SEED), salts)
+
+
 def choose(seeds: Tensor, count: int) -> Tensor:
     """Return a number below `count` for each seed."""
     return mix(seeds, _CHOICE) % count

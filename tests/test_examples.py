@@ -41,8 +41,7 @@ def test_the_new_verifier_steers_the_search():
 
 
 def test_scripted_searches_equal_the_built_in_agents(world):
-    costs = Simulator(world).costs
-    budget = 30.5 * (1 + costs.allowance / costs.unit)  # About 30 samples, however dear the prior is.
+    budget = 30.5
     scripted = run("script_a_search", world=world, prompt=PROMPT, budget=budget, seed=3)
     simulator = Simulator(world, **dict(Simulator(world).settings))  # Keywords win over each agent's tuned settings.
     for name, agent in {"best-of-n": BestOfN(), "beam": Beam(width=2, children=3)}.items():

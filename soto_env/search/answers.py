@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from soto_env.search.budgets import Reason
 from soto_env.search.simulator import Simulator
 from soto_env.tasks import Task
 
@@ -17,6 +18,7 @@ class Node:
         tokens: What was decoded, including any lookahead.
         length: How many of those tokens are the candidate's own.
         kept: Whether the search went on from it, or answered with it.
+        finished: Whether it could be the answer: a complete sequence, scored at full quality.
     """
 
     parent: int
@@ -25,6 +27,7 @@ class Node:
     length: int
     score: float
     kept: bool
+    finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,12 @@ class Answer:
     """The result for one task.
 
     To replay it, make the env with `prompts=[task]` and `settings`, reset it with `seed`, and step through `actions`.
+    An answer that was not built left to right has no actions. Its `seed` and `tokens` still decode to its image.
 
     Attributes:
         spent: The cost of the whole search, in units of budget.
         trace: Every candidate scored, parents first.
+        stopped: What ended the search early, if anything did.
     """
 
     task: Task
@@ -46,6 +51,7 @@ class Answer:
     actions: tuple[int, ...]
     settings: Mapping[str, Any]
     trace: tuple[Node, ...] = field(default=(), repr=False)
+    stopped: Reason | None = None
 
     def to_json(self) -> dict[str, Any]:
         """Return what is particular to this answer, less the trace."""

@@ -1,5 +1,6 @@
 """From the prior's logits to candidate tokens and longer prefixes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from soto_env.protocols import Prior, PriorCache
+from soto_env.protocols import ExtendsMany, Prior, PriorCache
 from soto_env.randomness import draw_distinct, mix
 from soto_env.search.config import EnvSettings
 from soto_env.search.ledger import Costs, Ledger
@@ -15,6 +16,7 @@ from soto_env.search.state import CacheOwners, Proposal, State, merge
 from soto_env.search.stateful import StatefulDecoder
 
 CPU_LOGITS = 2**19  # How many a CPU turns into draws at once, so that they stay in its cache.
+PARALLEL_LOGITS = 2**26  # How many one parallel pass of the prior may return: 256 MB.
 
 
 def filtered_probs(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
@@ -69,7 +71,7 @@ class Sampler:
     def candidates(self, state: State, lengths: np.ndarray, count: int) -> Proposal:
         """Draw `count` distinct next tokens for each row."""
         self._charge_drawing(state, lengths, lengths + 1)
-        drawn = self._draw(state, lengths, min(count, self.vocab_size), greedy=False)
+        drawn = self._draw(*self._next(state, lengths), min(count, self.vocab_size), greedy=False)
         padding = (0, count - drawn.mask.shape[1])
         mask = torch.nn.functional.pad(drawn.mask, padding)
         mask[:, 0] = True
@@ -93,28 +95,80 @@ class Sampler:
             decoder_cache=cache,
         )
 
-    def fill(self, state: State, lengths: np.ndarray, targets: np.ndarray, greedy: bool = False) -> State:
-        """Extend each prefix to its target length, with each node's first candidate or its likeliest token."""
+    def fill(
+        self, state: State, lengths: np.ndarray, targets: np.ndarray, greedy: bool = False, given: Tensor | None = None
+    ) -> State:
+        """Extend each prefix to its target length, with each node's first candidate or its likeliest token.
+
+        Where `given` [B, N] is not negative, that token is taken instead.
+        """
         self._charge_drawing(state, lengths, targets)
         rows, finished = np.arange(len(state)), []
         while (growing := lengths < targets).any():
             if not growing.all():
                 finished.append((rows[~growing], state[~growing]))
                 state, rows, lengths, targets = state[growing], rows[growing], lengths[growing], targets[growing]
-            drawn = self._draw(state, lengths, 1, greedy)
-            state = self.append(drawn.stem, lengths, drawn.tokens[:, 0], drawn.logprobs[:, 0])
-            lengths = lengths + 1
+                given = None if given is None else given[torch.as_tensor(growing, device=given.device)]
+            stem, logits = self._next(state, lengths)
+            drawn = self._draw(stem, logits, 1, greedy)
+            tokens, logprobs = drawn.tokens[:, 0], drawn.logprobs[:, 0]
+            if given is not None:
+                wanted = given.gather(1, stem.lengths[:, None])[:, 0]
+                tokens = wanted.where(wanted >= 0, tokens)
+                logprobs = logprobs if logits is None else self._logprobs(logits, tokens)
+            state, lengths = self.append(stem, lengths, tokens, logprobs), lengths + 1
         return merge([*finished, (rows, state)], self.owners)
 
-    def _draw(self, state: State, lengths: np.ndarray, count: int, greedy: bool) -> Proposal:
-        stem = self._feed(replace(state, proposal=None), lengths)
-        if self.decoder is not None and stem.decoder_cache is not None:
-            stem = replace(stem, decoder_cache=self.decoder.prepare(stem.decoder_cache, stem.lengths))
+    def read(self, state: State, lengths: np.ndarray, targets: np.ndarray, given: Tensor) -> State:
+        """Like `fill` with every token given, in one parallel pass for equally long rows if the prior has one."""
+        if not isinstance(self.prior, ExtendsMany) or state.cache is None:
+            return self.fill(state, lengths, targets, given=given)
+        self._charge_drawing(state, lengths, targets)
+        parts = []
+        for start, end in sorted({*zip(lengths.tolist(), targets.tolist(), strict=True)}):
+            alike = np.flatnonzero((lengths == start) & (targets == end))
+            size = max(PARALLEL_LOGITS // (max(end - start, 1) * self.vocab_size), 1)
+            for rows in np.array_split(alike, math.ceil(len(alike) / size)):
+                tokens = given[torch.as_tensor(rows, device=given.device), :end]
+                parts.append((rows, self._read(state[rows], start, tokens) if end > start else state[rows]))
+        return merge(parts, self.owners)
+
+    def _read(self, state: State, start: int, tokens: Tensor) -> State:
+        """Take rows of length `start` to the end of `tokens` [B, L]."""
+        prior, cache = self.prior, state.cache
+        assert isinstance(prior, ExtendsMany) and cache is not None
+        logprobs = [] if start else [self._logprobs(prior.logits(cache), tokens[:, 0])[:, None]]
+        if (first := max(start, 1)) < tokens.shape[1]:
+            cache, logits = prior.extend_many(cache, tokens[:, first - 1 : -1])
+            logprobs.append(self._logprobs(logits.flatten(0, 1), tokens[:, first:].flatten()).view(len(tokens), -1))
+        for length, column in enumerate(torch.cat(logprobs, 1).T, start):
+            state = self.append(self._prepare(state), np.full(len(state), length), tokens[:, length], column)
+        return replace(state, cache=cache)
+
+    def _logprobs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Return the log-probability of `tokens` [B] under the distribution that they would be drawn from."""
         settings = self.settings
-        if self.prior is None or stem.cache is None:
+        if settings.temperature and (settings.top_k or 0 < settings.top_p < 1):
+            logprobs = filtered_probs(logits, settings.temperature, settings.top_k, settings.top_p).log()
+        else:
+            logprobs = (logits / (settings.temperature or 1)).log_softmax(-1)
+        return logprobs.gather(1, tokens[:, None])[:, 0]
+
+    def _next(self, state: State, lengths: np.ndarray) -> tuple[State, Tensor | None]:
+        """Return the stems that are ready for a token, and that token's logits unless the prior is uniform."""
+        stem = self._prepare(self._feed(replace(state, proposal=None), lengths))
+        return stem, None if self.prior is None or stem.cache is None else self.prior.logits(stem.cache)
+
+    def _prepare(self, state: State) -> State:
+        if self.decoder is None or state.decoder_cache is None:
+            return state
+        return replace(state, decoder_cache=self.decoder.prepare(state.decoder_cache, state.lengths))
+
+    def _draw(self, stem: State, logits: Tensor | None, count: int, greedy: bool) -> Proposal:
+        settings = self.settings
+        if logits is None:
             probs = stem.logprobs.new_full((1, self.vocab_size), 1 / self.vocab_size).expand(len(stem), -1)
             return Proposal(*_sample(probs, stem.keys, count), stem)
-        logits = self.prior.logits(stem.cache)
         if greedy or settings.temperature == 0:
             logprobs, tokens = logits.log_softmax(-1).topk(count)
             return Proposal(tokens, logprobs, logprobs.isfinite(), stem)
@@ -139,5 +193,5 @@ class Sampler:
 
     def _charge_drawing(self, state: State, start: np.ndarray, end: np.ndarray) -> None:
         if (self.prior is not None or self.decoder is not None) and (count := int((end - start).sum())):
-            self.ledger.prior_tokens += count * (self.prior is not None)
             self.ledger.charge(state.accounts, self.costs.drawing(start, end))
+            self.ledger.prior_tokens += count * (self.prior is not None)

@@ -29,7 +29,7 @@ class FrontierSettings(Settings):
     """The keywords of `SoTo/Search-v0` beyond those of `SoTo/Tokens-v0`.
 
     Attributes:
-        budget: The most that an episode spends, in full decodes with their scoring.
+        budget: The most that an episode spends, in plain samples with their scoring.
         frontier_size: F, the number of nodes held at once.
         preview: The quality of a preview. Keys that are left out give a quarter of the flow steps, unguided.
         price: What the return loses for each unit of budget spent.
@@ -246,13 +246,12 @@ class Frontier:
 
     def _finishing(self, lengths: np.ndarray | int) -> np.ndarray:
         """The most FLOPs that it takes to make an answer of a prefix."""
-        costs, end = self.simulator.costs, self.simulator.schedule[-1]
-        return costs.grow(lengths, end) + costs.score(end)
+        return self.simulator.price(lengths).finish
 
     def _left(self, trees: Sequence[Tree]) -> np.ndarray:
         """The FLOPs [B, 1] that each tree may still spend."""
         costs = self.simulator.costs
-        limit = costs.allowance + math.floor(self.settings.budget * costs.unit)
+        limit = math.floor(self.settings.budget * costs.unit)
         return np.array([[-math.inf if tree.done else limit - tree.flops] for tree in trees])
 
     def _scores(self, nodes: Sequence[np.void], quality: Quality | None) -> list[float]:

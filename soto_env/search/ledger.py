@@ -6,17 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
 from soto_env.protocols import AnyDetokenizer, Prior, Quality, StatefulDetokenizer
-from soto_env.tasks import Task
-
-
-@dataclass(eq=False)
-class Account:
-    """A task being searched, and the FLOPs spent on it by all the prefixes that descend from its root."""
-
-    task: Task
-    flops: float = 0.0
+from soto_env.search.budgets import Account, Search
+from soto_env.search.scoring import Scores
+from soto_env.search.state import State
 
 
 @dataclass
@@ -31,6 +26,8 @@ class Ledger:
         verifier_images: Images scored.
         seconds: Wall time inside the simulator.
         listener: Called with the total FLOPs after each charge, to show progress.
+        on_scored: Called for each micro-batch that is scored, with its rows, any images and its scores.
+        search: The innermost search that is running, whose budget each charge must fit.
     """
 
     prior_tokens: int = 0
@@ -39,14 +36,27 @@ class Ledger:
     flops: float = 0.0
     seconds: float = 0.0
     listener: Callable[[float], object] | None = field(default=None, repr=False, compare=False)
+    on_scored: Callable[[State, Tensor | None, Scores], object] | None = field(default=None, repr=False, compare=False)
+    search: Search | None = field(default=None, repr=False, compare=False)
 
     def charge(self, accounts: np.ndarray, flops: np.ndarray | float) -> None:
-        """Charge `flops`, one figure or one a row, to each of `accounts` [B]."""
-        # Whole numbers add up exactly, in whatever order the rows come.
-        amounts = np.broadcast_to(np.round(flops), len(accounts))
-        for account, amount in zip(accounts, amounts.tolist(), strict=True):
-            account.flops += amount
-        self.flops += float(amounts.sum())
+        """Charge `flops`, one figure or one a row, to each of `accounts` [B]. Call it before doing the work.
+
+        During a search it raises `BudgetExceeded`, and charges nothing, if an account cannot pay.
+        """
+        self.approve(accounts, flops)
+        self.book(accounts, flops)
+
+    def approve(self, accounts: np.ndarray, flops: np.ndarray | float) -> None:
+        """The first half of `charge`: raise if the work must not be done."""
+        if self.search is not None:
+            self.search.approve(_by_account(accounts, flops))
+
+    def book(self, accounts: np.ndarray, flops: np.ndarray | float) -> None:
+        """The second half of `charge`, for approved work."""
+        for account, amount in _by_account(accounts, flops).items():
+            account.pay(amount)
+            self.flops += amount
         if self.listener:
             self.listener(self.flops)
 
@@ -60,6 +70,14 @@ class Ledger:
             self.seconds += time.perf_counter() - start
 
 
+def _by_account(accounts: np.ndarray, flops: np.ndarray | float) -> dict[Account, float]:
+    totals: dict[Account, float] = {}
+    # Whole numbers add up exactly, in whatever order the rows come.
+    for account, amount in zip(accounts, np.broadcast_to(np.round(flops), len(accounts)).tolist(), strict=True):
+        totals[account] = totals.get(account, 0.0) + amount
+    return totals
+
+
 @dataclass(frozen=True)
 class Price:
     """The FLOPs of one step from a prefix. Each field is a number, or an array if several lengths were priced.
@@ -67,20 +85,25 @@ class Price:
     Attributes:
         propose: Drawing the candidates, which is paid once for all children.
         advance: Taking the step, for each child.
-        score: Scoring one child.
+        score: Scoring one child, with any lookahead.
+        finish: Completing the prefix itself and scoring it at full quality: what to keep back for an answer.
     """
 
     propose: np.ndarray
     advance: np.ndarray
     score: np.ndarray
+    finish: np.ndarray
+
+    def total(self, parents: np.ndarray | int, children: np.ndarray | int, scored: bool = True) -> np.ndarray:
+        """Expanding `parents` prefixes into `children` in all, and scoring those."""
+        return parents * self.propose + children * (self.advance + scored * self.score)
 
 
 class Costs:
     """The FLOPs that the ledger charges for one row, which agents use to size themselves.
 
     Attributes:
-        unit: One unit of budget: a full-length, full-quality decode with its scoring.
-        allowance: The prior's work for one sequence. It comes with every budget, so a plain sample costs exactly 1.
+        unit: One unit of budget: a plain sample of full length, with its full-quality decode and its scoring.
     """
 
     def __init__(
@@ -102,8 +125,7 @@ class Costs:
             steps[1:] = np.round([detokenizer.step_flops(position, quality) for position in range(length)])
         self._drawing, self._appending = self._prior + steps[:, 0].cumsum(), steps[:, 1].cumsum()
         self.verify = float(round(verifier_flops))
-        self.unit = max(float(steps.sum() + self.decode(length)) + self.verify, 1.0)
-        self.allowance = float(self._prior[-1])
+        self.unit = max(float(self.grow(0, length) + self.decode(length)) + self.verify, 1.0)
 
     def prior(self, start: np.ndarray | int, end: np.ndarray | int) -> np.ndarray:
         """The prior's share of `grow`."""
@@ -135,4 +157,4 @@ class Costs:
 
     def in_units(self, flops: float) -> float:
         """Convert the FLOPs spent on one task to units of budget."""
-        return max(float(flops) - self.allowance, 0.0) / self.unit
+        return float(flops) / self.unit

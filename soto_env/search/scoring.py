@@ -1,13 +1,15 @@
 """From images to scores, and from scores to an order of candidates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.protocols import AnyVerifier, ChecksTasks, Ensemble, PrefixVerifier, Selection
+from soto_env.protocols import AnyVerifier, ChecksTasks, Ensemble, Explains, Feedback, PrefixVerifier, Selection
 from soto_env.tasks import Task
 
 
@@ -19,11 +21,25 @@ class Scores:
         total: [B], the weighted sum of the members' scores. Its scale is fixed, so it serves as the reward.
         members: [B, M], each member's own score. A plain verifier is one member.
         pixels: uint8 [B, H, W, 3], if asked for.
+        feedback: If asked for, how well each image meets each part of its task, from the members that can say.
     """
 
     total: Tensor
     members: Tensor
     pixels: Tensor | None = None
+    feedback: list[tuple[Feedback, ...]] | None = None
+
+    @classmethod
+    def gather(cls, parts: Sequence["Scores"], rows: Tensor) -> "Scores":
+        """Concatenate the scores of micro-batches, and select `rows` of the whole."""
+
+        def column(values: list[Any]) -> Any:
+            if values[0] is None or isinstance(values[0], Tensor):
+                return None if values[0] is None else torch.cat(values)[rows]
+            joined = [*chain.from_iterable(values)]
+            return [joined[row] for row in rows.tolist()]
+
+        return cls(*(column([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
 
 class Scorer:
@@ -44,12 +60,31 @@ class Scorer:
                 for task in tasks:
                     member.check(task)
 
+    def surcharge(self, tasks: Sequence[Task]) -> float:
+        """Return what scoring these tasks takes beyond `flops` each, as for many questions. Budgets leave it out."""
+        varying: list[Any] = [member for member in self.members if hasattr(member, "task_flops")]
+        return sum(member.task_flops(task) - member.flops for member in varying for task in tasks)
+
     def __call__(self, images: Tensor | None, tasks: Sequence[Task], logprobs: Tensor, lengths: Tensor) -> Tensor:
         """Return each member's scores for one micro-batch, as [B, M]."""
+        return self.explain(images, tasks, logprobs, lengths, wanted=False)[0]
+
+    def explain(
+        self, images: Tensor | None, tasks: Sequence[Task], logprobs: Tensor, lengths: Tensor, wanted: bool = True
+    ) -> tuple[Tensor, list[tuple[Feedback, ...]]]:
+        """Return those scores and, if `wanted`, each row's feedback from the members that give any."""
         columns = []
+        feedback: list[tuple[Feedback, ...]] = [()] * len(tasks)
         for member in self.members:
             if isinstance(member, PrefixVerifier):
                 scores = member.score_prefixes(logprobs, lengths)
+            elif wanted and isinstance(member, Explains):
+                assert images is not None
+                scores, parts = member.explain(images, tasks)
+                if len(parts) != len(tasks):
+                    name = type(member).__name__
+                    raise SotoError(f"The verifier {name} must explain {len(tasks)} images, got {len(parts)}.")
+                feedback = [(*earlier, *own) for earlier, own in zip(feedback, parts, strict=True)]
             else:
                 assert images is not None
                 scores = member.score(images, tasks)
@@ -59,7 +94,7 @@ class Scorer:
                     f"The verifier {type(member).__name__} must return a tensor of shape [{len(tasks)}], got {got}."
                 )
             columns.append(scores.to(self.weights))
-        return torch.stack(columns, 1)
+        return torch.stack(columns, 1), feedback
 
     def total(self, members: Tensor, tasks: Sequence[Task]) -> Tensor:
         """Check the members' scores [B, M] and return their weighted sums [B]."""

@@ -1,10 +1,8 @@
-"""The dynamics, once: every env and agent is made of these calls."""
+"""The one implementation of propose, advance and score, used by every env and agent."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cached_property
-from itertools import chain
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,121 +11,70 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.isolation import isolated
-from soto_env.protocols import Prior, Quality, StatefulDetokenizer
-from soto_env.randomness import as_seeds, mix, prompt_key
-from soto_env.search.batching import MicroBatches
-from soto_env.search.candidates import Sampler
-from soto_env.search.config import EnvSettings, schedule_lengths
-from soto_env.search.decoding import Decoder, ImageCache, to_pixels
-from soto_env.search.ledger import Account, Costs, Ledger, Price
-from soto_env.search.scoring import Scorer, Scores
-from soto_env.search.state import Batch, CacheOwners, Proposal, State, join, merge
-from soto_env.search.stateful import StatefulDecoder
-from soto_env.settings import check_names
+from soto_env.protocols import Quality
+from soto_env.randomness import as_seeds, mix, prompt_key, salted
+from soto_env.search.budgets import Account, Scored, Search, check_budget
+from soto_env.search.config import EnvSettings
+from soto_env.search.decoding import to_pixels
+from soto_env.search.ledger import Price
+from soto_env.search.models import KEYWORDS, Models
+from soto_env.search.scoring import Scores
+from soto_env.search.state import NO_REPLAY, Batch, Proposal, State, join, merge
+from soto_env.search.tokens import Rows2D, check_tokens
 from soto_env.settings import merge as merge_settings
-from soto_env.tasks import Task, check_each
-from soto_env.worlds import World, load_world
-from soto_env.worlds.memory import Memory
-from soto_env.worlds.world import VerifierSpec, without_cached
+from soto_env.tasks import Task
 
-MAX_PROMPT_CHARACTERS = 10_000
-KEYWORDS = ("world", "verifier", "device", *EnvSettings.model_fields)
+__all__ = ["KEYWORDS", "Actions", "Simulator"]
 
 B = TypeVar("B", bound=Batch)
 Actions = Tensor | np.ndarray | Sequence[int]
+Lengths = Actions | int
+Preview = Quality | Mapping[str, Any] | None
 
 
-class Simulator:
-    """Batched dynamics over explicit states. It takes the env's keywords, and loads each model when first needed.
+class Simulator(Models):
+    """Batched dynamics over explicit states. Every call that runs a model is charged to the `ledger`."""
 
-    Attributes:
-        keywords: The keywords as given. `settings` adds the world's defaults to them.
-        ledger: What all calls have cost.
-    """
+    @contextmanager
+    def budgeted(self, tasks: Iterable[Task | str], budget: float) -> Iterator[Search]:
+        """Within the block, each task has one account, which records what is scored and cannot exceed `budget`."""
+        check_budget(budget)
+        outer = self.ledger.search
+        self.ledger.search = search = Search(self.prepare(tasks), budget, self.costs.unit, self.quality, outer)
+        try:
+            yield search
+        finally:
+            self.ledger.search = outer
 
-    def __init__(
-        self,
-        /,
-        world: str | Path | World = "sprites",
-        verifier: VerifierSpec | None = None,
-        device: str | torch.device | None = None,
-        **keywords: Any,
-    ) -> None:
-        check_names(keywords, KEYWORDS)
-        self.world = load_world(world, device)
-        self.device = self.world.device
-        self.settings = EnvSettings.resolve(self.world.config, keywords)
-        self.keywords: dict[str, Any] = {"world": world, "verifier": verifier, "device": device, **keywords}
-        self.quality, self.micro_batch = self.settings.quality, self.settings.micro_batch
-        self.ledger = Ledger()
-        self._source: Simulator | None = None  # The simulator that this is a variant of.
-        self._batches, self._images = MicroBatches(), ImageCache(self.settings.cache_mb)
+    def price(self, lengths: Lengths, quality: Preview = None, ahead: np.ndarray | int = 0) -> Price:
+        """Return the FLOPs of the next step from prefixes of these lengths.
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle leaves out the models and the cached images. It gets the models from its world."""
-        return without_cached(self) | {"_images": ImageCache(self.settings.cache_mb)}
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """The `keywords` that are among the `settings`: the strongest layer of them."""
-        return {name: value for name, value in self.keywords.items() if name in EnvSettings.model_fields}
-
-    def variant(self, **keywords: Any) -> "Simulator":
-        """Return a simulator with other `settings`. It shares the models, ledger and images, but not the states."""
-        check_names(keywords, EnvSettings.model_fields)
-        other = Simulator(
-            self.world, self.keywords["verifier"], self.keywords["device"], **merge_settings(self.given, keywords)
-        )
-        other.keywords["world"] = self.keywords["world"]
-        other.ledger, other._images, other._source = self.ledger, self._images, self._source or self
-        other._batches = self._batches
-        return other
-
-    @cached_property
-    def schedule(self) -> tuple[int, ...]:
-        """The prefix's length after each step."""
-        return schedule_lengths(self.settings.schedule, self.world.detokenizer.max_length)
-
-    @cached_property
-    @isolated
-    def costs(self) -> Costs:
-        """The price list."""
-        scorer = self._scorer
-        return Costs(
-            self.world.detokenizer, self._prior, self._guidance, self.quality, scorer.flops, scorer.needs_images
-        )
-
-    @cached_property
-    def memory(self) -> Memory:
-        """What fits on the device. An agent asks it before holding many prefixes."""
-        return Memory(self.world.footprint(self.settings.prior != "uniform"), self._guidance, self.device)
-
-    def price(self, lengths: np.ndarray | int, quality: Quality | None = None) -> Price:
-        """Return the FLOPs of the next step from prefixes of these lengths, with its children scored at `quality`."""
-        costs, starts = self.costs, np.asarray(lengths)
+        Its children are scored at `quality`, after `ahead` tokens of lookahead.
+        """
+        costs, starts = self.costs, _host(lengths)
         ends = np.maximum(self._step_ends(starts), starts)
         chosen = np.minimum(starts + 1, ends) if self.settings.branch_at == "first" else ends
         propose = costs.drawing(starts, chosen) + costs.appending(starts, np.maximum(chosen - 1, starts))
-        return Price(propose, costs.grow(starts, ends) - propose, costs.score(ends, quality))
+        seen, last = np.minimum(ends + ahead, self.world.detokenizer.max_length), np.maximum(starts, self.schedule[-1])
+        score = costs.grow(ends, seen) + costs.score(seen, self._quality(quality))
+        return Price(propose, costs.grow(starts, ends) - propose, score, costs.grow(starts, last) + costs.score(last))
 
-    @isolated
-    def prepare(self, tasks: Iterable[Task | str]) -> list[Task]:
-        """Check tasks, raising `SotoError` before any model work, and return them as the world completes them."""
-        given = [task if isinstance(task, Task) else Task(task) for task in tasks]
-        if not given:
-            raise SotoError("There are no prompts.")
-        check_each(given, _check_prompt)
-        self.memory.check_models()
-        distinct = dict.fromkeys(given)
-        prepared = dict(zip(distinct, check_each(distinct, self.world.prepare), strict=True))
-        scorer = self._scorer
-        check_each(distinct, lambda task: scorer.check([prepared[task]]))
-        return [prepared[task] for task in given]
+    def left(self, state: State) -> np.ndarray:
+        """Return the FLOPs [B] that each row's task may still spend. One that has been stopped early has none."""
+        return np.array([account.left for account in state.accounts])
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether the running search may end at a score or a time, so that images are best finished one by one."""
+        return self.ledger.search is not None and self.ledger.search.stops_early
 
     @isolated
     def start(self, tasks: Iterable[Task | str], seeds: Tensor | Iterable[int] | int = 0) -> State:
-        """Return an empty prefix for each task, under one seed or one each, and open its account."""
-        prepared, sampler = self.prepare(tasks), self._sampler
+        """Return an empty prefix for each task, under one seed or one each.
+
+        During a search it is charged to its task's one account. Otherwise each row opens its own.
+        """
+        prepared, sampler, search = self.prepare(tasks), self._sampler, self.ledger.search
         with self.ledger.timing():
             tokens = torch.zeros(len(prepared), self.world.detokenizer.max_length, dtype=torch.long, device=self.device)
             zeros = tokens[:, 0].clone()
@@ -140,7 +87,9 @@ class Simulator:
                 seeds=zeros,
                 root_keys=zeros,
                 keys=zeros,
-                accounts=np.array([Account(task) for task in prepared]),
+                accounts=np.array(search.find(prepared) if search else [Account(task) for task in prepared]),
+                ahead=np.zeros(len(prepared), np.int64),
+                rules=self._rules,
                 cache=sampler.start([task.prompt for task in prepared], self.device),
             )
             return self.reseed(roots, seeds)
@@ -148,26 +97,55 @@ class Simulator:
     @isolated
     def reseed(self, roots: State, seeds: Tensor | Iterable[int] | int) -> State:
         """Give empty prefixes other seeds, and so other candidates and noise. They keep their accounts."""
-        if not isinstance(seeds, Tensor):
-            seeds = as_seeds(seeds if isinstance(seeds, Iterable) else [seeds] * len(roots))
-        if seeds.shape != (len(roots),):
-            raise SotoError(f"Expected {len(roots)} seeds, got shape {list(seeds.shape)}.")
+        roots, seeds = self._adopt(roots), self._one_each(seeds, len(roots), "seeds")
         if roots.lengths.any():
             raise SotoError("Only empty prefixes can take another seed.")
-        seeds = seeds.to(self.device)
         keys = mix(torch.tensor([prompt_key(task.prompt) for task in roots.tasks], device=self.device), seeds)
         cache = self._stateful.start([task.prompt for task in roots.tasks], keys) if self._stateful else None
-        return replace(roots, seeds=seeds, root_keys=keys, keys=keys, proposal=None, decoder_cache=cache)
+        fresh = {"actions": torch.full_like(roots.actions, -1), "proposal": None, "decoder_cache": cache}
+        return replace(roots, seeds=seeds, root_keys=keys, keys=keys, **fresh)
+
+    @isolated
+    def rekey(self, state: State, salts: Tensor | Iterable[int] | int) -> State:
+        """Give each row fresh randomness for the tokens that follow, under the same decoder noise.
+
+        Copies of one prefix draw the same tokens. With different `salts` they draw independently.
+        """
+        keys = salted(state.keys, self._one_each(salts, len(state), "salts"))
+        return _without_replay(replace(state, keys=keys, proposal=None))
+
+    @isolated
+    def from_tokens(
+        self, roots: State, tokens: Rows2D, lengths: Lengths | None = None, redraw: Rows2D | None = None
+    ) -> State:
+        """Return the states of any `tokens`, with the prior's exact log-probabilities, at the price of growing them.
+
+        Args:
+            roots: Empty prefixes, or longer ones that the tokens begin with, which are not paid for again.
+            tokens: [B, up to N], or a list of B sequences.
+            lengths: [B], how many of each row's tokens count; by default all.
+            redraw: Booleans like `tokens`. At these positions the prior draws a token instead, and the others stay.
+                The draws follow from the keys of `roots`, so `rekey` those for each new attempt.
+        """
+        roots, sampler = self._adopt(roots), self._sampler
+        starts = _host(roots.lengths)
+        given, ends = check_tokens(_host(roots.tokens), starts, sampler.vocab_size, tokens, lengths, redraw)
+        # Tokens up to a row's last draw go one at a time, and the rest in one pass.
+        drawn = np.maximum(((given < 0) * np.arange(1, given.shape[1] + 1)).max(1), starts)
+        with self.ledger.timing():
+            wanted = torch.as_tensor(given, device=self.device)
+            state = sampler.read(sampler.fill(roots, starts, drawn, given=wanted), drawn, ends, wanted)
+            done = state.lengths >= self.schedule[-1]
+            return _without_replay(replace(state, done=done, ahead=np.zeros_like(ends), proposal=None))
 
     @isolated
     def propose(self, state: State) -> Proposal:
         """Return each row's candidates. They are drawn and charged once, so propose first and fork afterwards."""
-        if state.proposal is not None:
-            return state.proposal
+        if (proposal := self._proposal(state)) is not None:
+            return proposal
         with self.ledger.timing():
-            proposal = self._branch(
-                _host(state.done), lambda r: self._no_moves(state[r]), lambda r: self._moves(state[r])
-            )
+            own = self._adopt(state)
+            proposal = self._branch(_host(own.done), lambda r: self._no_moves(own[r]), lambda r: self._moves(own[r]))
             if self.settings.stop_action:
                 can_stop = (state.lengths > 0) & ~state.done
                 proposal = replace(proposal, mask=torch.cat([proposal.mask, can_stop[:, None]], 1))
@@ -178,85 +156,109 @@ class Simulator:
     def advance(self, state: State, actions: Actions) -> State:
         """Take one step in each row. A masked action plays action 0, and finished rows stay as they are."""
         chosen = torch.as_tensor(self.check_actions(actions, len(state)), device=self.device)[:, None]
-        proposal = self.propose(state)
+        proposal, state = self.propose(state), self._adopt(state)
         with self.ledger.timing():
             chosen = chosen * proposal.mask.gather(1, chosen)
             step = (state.actions >= 0).sum(1, keepdim=True).clamp_max(state.actions.shape[1] - 1)
-            history = torch.where(state.done[:, None], state.actions, state.actions.scatter(1, step, chosen))
+            history = state.actions.scatter(1, step, chosen).where(_records_actions(state), state.actions)
             stays = _host(state.done | (chosen[:, 0] == self.settings.num_candidates))
             moved = self._branch(stays, lambda r: self._stay(state[r]), lambda r: self._move(proposal[r], chosen[r]))
             return replace(moved, actions=history)
 
+    def expand(self, state: State) -> State:
+        """Return all children of all rows, one row's after another's."""
+        parents, actions = self.propose(state).mask[:, : self.settings.num_candidates].nonzero(as_tuple=True)
+        return self.advance(state[parents], actions)
+
     @isolated
-    def extend(self, state: State, count: int) -> State:
-        """Look ahead: add up to `count` of the likeliest tokens to each row. The result is for scoring only."""
+    def complete(self, state: State) -> State:
+        """Sample each row to its end, as playing action 0 at every step does."""
+        with self.ledger.timing():
+            state, lengths = self._adopt(state), _host(state.lengths)
+            steps = len(self.schedule) - np.searchsorted(self.schedule, lengths, side="right")
+            ends = (state.actions >= 0).sum(1) + torch.as_tensor(steps, device=self.device)
+            played = (torch.arange(state.actions.shape[1], device=self.device) < ends[:, None]) & _records_actions(
+                state
+            )
+            state = replace(state, actions=state.actions.clamp_min(0).where(played, state.actions))
+            return self._stay(
+                self._sampler.fill(state, lengths, np.where(_host(state.done), lengths, self.schedule[-1]))
+            )
+
+    @isolated
+    def extend(self, state: State, count: int, greedy: bool = True) -> State:
+        """Look ahead: add up to `count` tokens to each row, greedy or sampled. The result is for scoring only."""
         with self.ledger.timing():
             lengths = _host(state.lengths)
             targets = np.minimum(lengths + count, state.tokens.shape[1])
-            return self._stay(self._sampler.fill(state, lengths, targets, greedy=True))
+            seen = self._sampler.fill(self._adopt(state), lengths, targets, greedy)
+            done = state.done | (seen.lengths > state.lengths)
+            return replace(seen, done=done, ahead=state.ahead + targets - lengths, proposal=None)
 
-    def score(self, state: State, quality: Quality | None = None) -> Tensor:
-        """Decode and score each prefix, as [B]. A lower `quality` gives a cheaper preview."""
+    def score(self, state: State, quality: Preview = None) -> Tensor:
+        """Decode and score each prefix, as [B]. A lower `quality` gives a cheaper preview.
+
+        It is a `Quality`, or a mapping of the keys that differ from a full decode's.
+        """
         return self.evaluate(state, quality).total
 
     @isolated
-    def evaluate(self, state: State, quality: Quality | None = None, pixels: bool = False) -> Scores:
-        """Like `score`, with each ensemble member's score and, if asked for, the pictures."""
-        if not state.logprobs.isfinite().all():
+    def evaluate(self, state: State, quality: Preview = None, pixels: bool = False, feedback: bool = False) -> Scores:
+        """Like `score`, with each ensemble member's score and, if asked for, the pictures and the feedback."""
+        if state.logprobs.isnan().any():
             raise SotoError("The prior returned logits that are not numbers.")
-        scorer, costs = self._scorer, self.costs
-        with self.ledger.timing():
-            state = replace(state, cache=None, proposal=None)
-            members = state.logprobs.new_empty(len(state), len(scorer.members))
-            by_length = state.lengths.argsort(stable=True)  # Short prefixes decode faster among themselves.
+        scorer, ledger, quality = self._scorer, self.ledger, self._quality(quality)
+        with ledger.timing():
+            state = replace(self._adopt(state) if self._stateful else state, cache=None, proposal=None)
+            decodes = pixels or scorer.needs_images
+            flops = self.costs.decode(_host(state.lengths), quality) * decodes + self.costs.verify
+            ledger.approve(state.accounts, flops)
+            by_length = _host(state.lengths).argsort(kind="stable")  # Short prefixes decode faster among themselves.
+            parts: list[Scores] = []
 
-            def score(rows: slice) -> list[Tensor]:
+            def score(rows: slice) -> None:
+                if ledger.search is not None:
+                    ledger.search.check_stop()
                 part = state[by_length[rows]]
-                images = self._decode(part, quality) if pixels or scorer.needs_images else None
-                shown = [to_pixels(images)] if pixels and images is not None else []
-                members[by_length[rows]] = scorer(images, part.tasks, part.logprobs, part.lengths)
-                if images is not None:
-                    self._charge_decode(part, quality)
-                self.ledger.verifier_images += len(part) * scorer.needs_images
-                self.ledger.charge(part.accounts, costs.verify)
-                return shown
+                images = self._decode(part, quality) if decodes else None
+                members, told = scorer.explain(images, part.tasks, part.logprobs, part.lengths, feedback)
+                shown = to_pixels(images) if pixels and images is not None else None
+                scores = Scores(scorer.total(members, part.tasks), members, shown, told if feedback else None)
+                if ledger.on_scored is not None:
+                    ledger.on_scored(part, images, scores)
+                parts.append(scores)
+                ledger.decoder_passes += len(part) * decodes * self._passes(quality)
+                ledger.verifier_images += len(part) * scorer.needs_images
+                ledger.flops += scorer.surcharge(part.tasks)
+                ledger.book(part.accounts, flops[by_length[rows]])
 
-            shown = [*chain.from_iterable(self._batches.map(score, len(state), self.micro_batch))]
-            pictures = torch.cat(shown)[by_length.argsort()] if shown else None
-            return Scores(scorer.total(members, state.tasks), members, pictures)
+            try:
+                self._batches.map(score, len(state), self.micro_batch)
+            finally:  # A search that is stopped midway keeps what has been scored.
+                parts = parts or [self._no_scores()]
+                finished = by_length[: sum(len(part.total) for part in parts)]
+                scores = Scores.gather(parts, torch.as_tensor(finished.argsort(), device=self.device))
+                self._record(state[np.sort(finished)], scores, quality)
+            return scores
+
+    def keep_best(self, state: State, count: int = 1, quality: Preview = None) -> State:
+        """Score the rows and return the `count` best of each task, best first."""
+        groups: dict[Account, int] = {}
+        owners = state.lengths.new_tensor([groups.setdefault(account, len(groups)) for account in state.accounts])
+        rows, places = self.order(self.evaluate(state, quality).members, owners)
+        return state[rows[places < count]]
 
     @isolated
     def pixels(self, state: State) -> Tensor:
         """Decode each prefix without scoring it, as uint8 [B, H, W, 3]."""
         with self.ledger.timing():
-            state = replace(state, cache=None, proposal=None)
-            parts = self._batches.map(lambda r: to_pixels(self._decode(state[r], None)), len(state), self.micro_batch)
-            self._charge_decode(state, None)
+            state, quality = replace(state, cache=None, proposal=None), self.quality
+            self.ledger.charge(state.accounts, self.costs.decode(_host(state.lengths)))
+            parts = self._batches.map(
+                lambda r: to_pixels(self._decode(state[r], quality)), len(state), self.micro_batch
+            )
+            self.ledger.decoder_passes += len(state) * self._passes(quality)
             return torch.cat(parts)
-
-    @isolated
-    def draw(self, tasks: Sequence[Task], seeds: Iterable[int], prefixes: Sequence[Sequence[int]]) -> Tensor:
-        """Decode prefixes of prepared tasks as [B, 3, H, W], free of charge: for viewers and judges, not for agents."""
-        size = self.world.detokenizer.max_length
-        tokens = torch.tensor([[*prefix, *[0] * (size - len(prefix))] for prefix in prefixes], device=self.device)
-        lengths = torch.tensor([len(prefix) for prefix in prefixes], device=self.device)
-        keys = mix(torch.tensor([prompt_key(task.prompt) for task in tasks]), as_seeds(seeds)).to(self.device)
-
-        def decode(rows: slice) -> Tensor:
-            return self._decoder(tokens[rows], lengths[rows], keys[rows], tasks[rows], self.quality)
-
-        return torch.cat(self._batches.map(decode, len(tokens), self.micro_batch))
-
-    @isolated
-    def encode(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
-        """Return the tokens [B, N] of images [B, 3, H, W] of the world's own size, free of charge: not for agents."""
-        if (encode := getattr(self.world.detokenizer, "encode", None)) is None:
-            raise SotoError(f"The world {self.world.config.name!r} cannot encode images.")
-        images = images.to(self.device)
-        if self._stateful is None:
-            return encode(images)
-        keys = torch.zeros(len(tasks), dtype=torch.long, device=self.device)
-        return encode(images, self._stateful.start([task.prompt for task in tasks], keys))
 
     @isolated
     def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -269,28 +271,12 @@ class Simulator:
     @isolated
     def join(self, states: Sequence[State]) -> State:
         """Concatenate the rows of states."""
-        return join(states, self._owners)
+        return join([self._adopt(state) for state in states], self._owners)
 
     def spent(self, state: State) -> list[float]:
         """Return what has been spent on each row's task, in units of budget."""
-        return [self.costs.in_units(account.flops) for account in state.accounts]
-
-    @isolated
-    def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
-        """Describe prompts to a policy, as [B, E]."""
-        return self.world.embed_prompts(prompts, self._prior).float()
-
-    @isolated
-    def token_features(self, tokens: Tensor) -> Tensor:
-        """Describe tokens [...] to a policy, as [..., F]."""
-        return self.world.detokenizer.token_features(tokens).float()
-
-    @isolated
-    def state_features(self, state: State) -> Tensor | None:
-        """Describe a stateful decoder's state in each row to a policy, as [B, ...]. Other worlds give None."""
-        if self._stateful is None or state.decoder_cache is None:
-            return None
-        return self._stateful.detokenizer.state_features(state.decoder_cache).float()
+        unit = self.costs.unit if self.ledger.search is None else self.ledger.search.unit
+        return [account.flops / unit for account in state.accounts]
 
     def check_actions(self, actions: Actions, rows: int, count: int | None = None) -> np.ndarray:
         """Return `actions` as int64 [rows], or raise `SotoError`. `count` is the size of another action space."""
@@ -304,6 +290,30 @@ class Simulator:
         if (wrong := values[(values < 0) | (values >= count)]).size:
             raise SotoError(f"Actions go from 0 to {count - 1}, got {wrong[0]}.")
         return values.astype(np.int64)
+
+    def _proposal(self, state: State) -> Proposal | None:
+        """Return the candidates that a state remembers, unless a variant with other rules drew them."""
+        return state.proposal if state.proposal is not None and state.proposal.stem.rules == self._rules else None
+
+    def _adopt(self, state: State) -> State:
+        """Return a state that may come from a variant as one of this simulator's own."""
+        if state.rules == self._rules:
+            return state if state.proposal is self._proposal(state) else replace(state, proposal=None)
+        if state.rules.models != self._rules.models:
+            raise SotoError(
+                "This state was made under another prior, guidance or quality. "
+                "Start its task again on this simulator, and rebuild it with `from_tokens`."
+            )
+        # Steps taken under other rules do not replay under these.
+        actions = state.actions.masked_fill(state.lengths[:, None] > 0, NO_REPLAY)
+        return replace(state, rules=self._rules, actions=actions, proposal=self._proposal(state))
+
+    def _one_each(self, values: Tensor | Iterable[int] | int, rows: int, name: str) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = as_seeds(values if isinstance(values, Iterable) else [values] * rows)
+        if values.shape != (rows,) or values.is_floating_point():
+            raise SotoError(f"Expected {rows} {name}, all whole numbers, got shape {list(values.shape)}.")
+        return values.to(self.device, torch.long)
 
     def _moves(self, state: State) -> Proposal:
         lengths = _host(state.lengths)
@@ -337,70 +347,56 @@ class Simulator:
         cases = [(np.flatnonzero(condition), then), (np.flatnonzero(~condition), otherwise)]
         return merge([(rows, call(rows)) for rows, call in [c for c in cases if len(c[0])] or cases[:1]], self._owners)
 
-    def _decode(self, state: State, quality: Quality | None) -> Tensor:
-        quality = quality or self.quality
+    def _quality(self, quality: Preview) -> Quality:
+        if quality is None or isinstance(quality, Quality):
+            return quality or self.quality
+        return EnvSettings.parse({"quality": merge_settings(self.quality, quality)}).quality
+
+    def _decode(self, state: State, quality: Quality) -> Tensor:
         return self._decoder(state.tokens, state.lengths, state.root_keys, state.tasks, quality, state.decoder_cache)
 
-    def _charge_decode(self, state: State, quality: Quality | None) -> None:
-        quality = quality or self.quality
-        if self._stateful is None:
-            self.ledger.decoder_passes += len(state) * quality.steps * (1 if quality.guidance == 1 else 2)
-        self.ledger.charge(state.accounts, self.costs.decode(_host(state.lengths), quality))
+    def _passes(self, quality: Quality) -> int:
+        """The decoder's passes for one image. A stateful decoder's are counted as the prefix grows."""
+        return 0 if self._stateful else quality.steps * (1 if quality.guidance == 1 else 2)
 
-    @cached_property
-    def _prior(self) -> Prior | None:
-        if self.settings.prior == "uniform":
-            return None
-        if self.world.prior is None:
-            raise SotoError(f"The world {self.world.config.name!r} has no prior, so only prior='uniform' works.")
-        return self.world.prior
+    def _no_scores(self) -> Scores:
+        members = self._scorer.weights.new_empty(0, len(self._scorer.members))
+        return Scores(members.sum(1), members)
 
-    @property
-    def _guidance(self) -> float:
-        return self.settings.guidance if self.settings.prior == "conditional" else 1.0
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        vocab_size = self.world.detokenizer.vocab_size
-        return Sampler(
-            self._prior,
-            self._guidance,
-            vocab_size,
-            self.settings,
-            self.costs,
-            self.ledger,
-            self._stateful,
-            self._owners,
+    def _record(self, state: State, scores: Scores, quality: Quality) -> None:
+        """Add scored rows to the accounts of the running search."""
+        if (search := self.ledger.search) is None:
+            return
+        settings = self.keywords | self.settings.model_dump(mode="json") | {"quality": asdict(quality)}
+        finished = _host(state.done) & (state.ahead == 0) & (quality == search.quality)
+        actions = state.actions if state.rules == self._rules else state.actions[:, :0]
+        columns = (
+            state.seeds,
+            state.tokens,
+            state.lengths,
+            state.ahead,
+            scores.total,
+            finished,
+            scores.members,
+            actions,
         )
-
-    @cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.world.detokenizer, self._stateful, self._images)
-
-    @cached_property
-    def _stateful(self) -> StatefulDecoder | None:
-        if not isinstance(detokenizer := self.world.detokenizer, StatefulDetokenizer):
-            return None
-        return StatefulDecoder(detokenizer, self.quality, self.micro_batch, self._batches)
-
-    @cached_property
-    def _owners(self) -> CacheOwners:
-        return {"cache": self._prior, "decoder_cache": self._stateful.detokenizer if self._stateful else None}
-
-    @cached_property
-    @isolated
-    def _scorer(self) -> Scorer:
-        if self._source is not None:
-            return self._source._scorer
-        return Scorer(self.world.verifier(self.keywords["verifier"]), self.device)
+        rows: dict[Account, list[Scored]] = {}
+        for account, seed, tokens, end, ahead, *rest in zip(
+            state.accounts, *(c.tolist() for c in columns), strict=True
+        ):
+            rows.setdefault(account, []).append(Scored(seed % 2**64, tuple(tokens[:end]), end - ahead, *rest, settings))
+        for account, scored in rows.items():
+            account.record(scored)
 
 
-def _check_prompt(task: Task) -> None:
-    if not isinstance(task.prompt, str) or not task.prompt.strip():
-        raise SotoError(f"A prompt must be text that is not empty, got {task.prompt!r:.80}.")
-    if len(task.prompt) > MAX_PROMPT_CHARACTERS:
-        raise SotoError(f"A prompt has {len(task.prompt):,} characters; the limit is {MAX_PROMPT_CHARACTERS:,}.")
+def _host(values: Lengths) -> np.ndarray:
+    return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
-def _host(values: Tensor) -> np.ndarray:
-    return values.cpu().numpy()
+def _records_actions(state: State) -> Tensor:
+    """Whether each row's next action joins its `actions`, as [B, 1]."""
+    return ~state.done[:, None] & (state.actions[:, :1] != NO_REPLAY)
+
+
+def _without_replay(state: State) -> State:
+    return replace(state, actions=torch.full_like(state.actions, NO_REPLAY))

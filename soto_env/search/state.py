@@ -15,10 +15,25 @@ Rows = Tensor | np.ndarray | Sequence[int] | slice | int
 CacheOwners = Mapping[str, Prior | StatefulDetokenizer | None]
 """For each field of `State` that holds a cache, the model that can join such caches."""
 
+NO_REPLAY = -2
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that a state depends on, by which a simulator knows a state of one of its variants.
+
+    Attributes:
+        models: Those behind the models' caches. A simulator refuses to continue a state that differs in them.
+        sampling: Those behind the candidates. A simulator draws its own for a state that differs in them.
+    """
+
+    models: tuple[Any, ...]
+    sampling: tuple[Any, ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Fields that all have one entry a row."""
+    """Fields that all have one entry a row, apart from any `Rules`."""
 
     tokens: Tensor
 
@@ -34,7 +49,9 @@ class Batch:
         on_device = torch.as_tensor(picked, device=self.tokens.device)
         values = [getattr(self, field.name) for field in fields(self)]
         forked: list[Any] = [
-            None if value is None else value[picked if isinstance(value, np.ndarray | Batch) else on_device]
+            value
+            if value is None or isinstance(value, Rules)
+            else value[picked if isinstance(value, np.ndarray | Batch) else on_device]
             for value in values
         ]
         return type(self)(*forked)
@@ -49,14 +66,17 @@ class State(Batch):
         lengths: [B].
         logprobs: [B], the sum of the tokens' log-probabilities.
         done: [B], whether the schedule has ended or the row has stopped.
-        actions: [B, N], the action of each step so far, then -1.
+        actions: [B, N], the action of each step so far, then -1. A row that `step` cannot replay has only `NO_REPLAY`.
         seeds: [B], the seed of each row's episode.
         root_keys: [B], the hash of seed and prompt, which fixes the decoder's noise.
         keys: [B], the hash of those and the prefix, which fixes the next tokens drawn.
         accounts: [B], each row's `Account`.
+        ahead: [B], how many of the tokens are lookahead.
+        rules: The settings of the simulator that made the rows.
         cache: What the prior has computed, or None if it is uniform. A prefix's last token is fed only when its
             successor is wanted, so candidates that get pruned cost the prior nothing.
-        proposal: The candidates, once `propose` has drawn them, so that no fork pays for them again.
+        proposal: The candidates, once `propose` has drawn them, so that no fork pays for them again. This memo is
+            the one field that is set in place.
         decoder_cache: The decode so far, if the detokenizer is stateful. It has taken a step for every token.
     """
 
@@ -68,6 +88,8 @@ class State(Batch):
     root_keys: Tensor
     keys: Tensor
     accounts: np.ndarray
+    ahead: np.ndarray
+    rules: Rules
     cache: PriorCache | None
     proposal: "Proposal | None" = None
     decoder_cache: DecoderCache | None = None
@@ -105,6 +127,8 @@ def join(batches: Sequence[B], owners: CacheOwners) -> B:
     def concatenate(name: str, values: list[Any]) -> Any:
         if any(value is None for value in values):
             return None
+        if isinstance(values[0], Rules):
+            return values[0]
         if isinstance(values[0], Tensor):
             return torch.cat(values)
         if isinstance(values[0], np.ndarray):

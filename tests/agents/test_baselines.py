@@ -205,7 +205,7 @@ def test_agents_select_by_rank_and_report_the_weighted_sum(name):
 
 
 def test_halving_previews_all_but_its_finalists():
-    simulator = Simulator(toy_world(quality=Quality(10, 3.0)), schedule=[1, 2, 4, 8])
+    simulator = Simulator(toy_world(vocab_size=64, quality=Quality(10, 3.0)), schedule=[1, 2, 4, 8])
     plan = Halving(taper=0.25, finalists=0.125, ratio=1).plan(simulator, 16)
     assert [step.quality for step in plan] == [Quality(2, 1.0, False)] * 3 + [None]
     assert [step.pool for step in plan] == sorted((step.pool for step in plan), reverse=True)

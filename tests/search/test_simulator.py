@@ -112,8 +112,8 @@ def test_the_ledger_by_hand():
     ledger = simulator.ledger
     assert (ledger.prior_tokens, ledger.decoder_passes, ledger.verifier_images) == (4, 2 + 2, 2)
     assert ledger.flops == (10 + 11 + 12 + 13) + (2 * 480 + 100) + (480 + 100)
-    assert simulator.costs.unit == 2 * 560 + 100
-    assert simulator.spent(state) == [(ledger.flops - sum(range(10, 18))) / 1220]
+    assert simulator.costs.unit == sum(range(10, 18)) + 2 * 560 + 100
+    assert simulator.spent(state) == [ledger.flops / 1328]
 
 
 def test_equal_prefixes_decode_once_but_are_charged_each_time():

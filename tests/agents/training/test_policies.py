@@ -101,7 +101,7 @@ def test_saved_policies_pay_for_their_networks_and_replay(tmp_path, kind, networ
     thinking = ledger.flops - ledger.decoder_passes * 560 - ledger.verifier_images * 100
     assert 1 < min(answer.spent for answer in answers) <= max(answer.spent for answer in answers) <= 5
     if kind == "tokens":
-        each = sum(network.flops(length, 10) for length in (0, 1, 3)) + costs.allowance
+        each = sum(network.flops(length, 10) for length in (0, 1, 3)) + costs.prior(0, 8)
         assert thinking == ledger.verifier_images * each and ledger.verifier_images == 3 * len(PROMPTS)
         with pytest.raises(SotoError, match=r"costs 1\.\d+ with its network; the budget is 1\."):
             agent.search(simulator, PROMPTS, 1)
