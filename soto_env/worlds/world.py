@@ -13,11 +13,13 @@ from typing import Any, ClassVar, Literal, Self, SupportsIndex
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from soto_env.code_digest import digest_code
 from soto_env.errors import SotoError
 from soto_env.isolation import isolated
 from soto_env.protocols import AnyDetokenizer, AnyVerifier, EmbedsPrompts, Judge, Prior, Quality
+from soto_env.randomness import normal, prompt_key
 from soto_env.settings import Settings
 from soto_env.tasks import Task, check_each
 from soto_env.verifiers import describe_verifier, load_verifier, parse_verifier
@@ -157,6 +159,19 @@ class World(ABC):
             for term in [*words, *map(" ".join, pairwise(words))]:
                 row[zlib.crc32(term.encode()) % HASHED_EMBEDDING_SIZE] += 1
         return torch.nn.functional.normalize(torch.tensor(counts, device=self.device))
+
+    def encode_prompts(self, prompts: Sequence[str], prior: Prior | None) -> tuple[Tensor, Tensor]:
+        """Return a vector for each token of each prompt [B, M, E], and a mask [B, M] of the real ones, which lead.
+
+        They come from the prior's `encode_prompts`, if it has one. Otherwise each word is a fixed random vector.
+        """
+        if encode := getattr(prior, "encode_prompts", None):
+            return encode(prompts)
+        words = [re.findall(r"\w+", prompt.lower()) or [prompt] for prompt in prompts]
+        keys = pad_sequence([torch.tensor([*map(prompt_key, row)]) for row in words], batch_first=True)
+        mask = torch.arange(keys.shape[1]) < torch.tensor([*map(len, words)])[:, None]
+        vectors = normal(keys.flatten(), (HASHED_EMBEDDING_SIZE,)).unflatten(0, keys.shape)
+        return vectors.to(self.device), mask.to(self.device)
 
     @cached_property
     @isolated
