@@ -109,6 +109,8 @@ class Models:
         self.memory.check_models()
         distinct = dict.fromkeys(given)
         prepared = dict(zip(distinct, check_each(distinct, self.world.prepare), strict=True))
+        if "_scorer" not in vars(self._source or self):  # Refuse a task before the verifier is downloaded.
+            self.world.check_verifier(self.keywords["verifier"], prepared.values())
         scorer = self._scorer
         check_each(distinct, lambda task: scorer.check([prepared[task]]))
         return [prepared[task] for task in given]
