@@ -243,8 +243,22 @@ class Explains(Protocol):
 
 
 @runtime_checkable
+class Embeds(Protocol):
+    """Optional for a verifier whose score rises with the inner product of two embeddings, as a dual encoder's does."""
+
+    def embed_images(self, images: Tensor) -> Tensor:
+        """Return float32 [B, D]."""
+
+    def embed_tasks(self, tasks: Sequence[Task]) -> Tensor:
+        """Return float32 [B, D]."""
+
+    def score_embeddings(self, embeddings: Tensor, tasks: Sequence[Task]) -> Tensor:
+        """Return what `score` does for the images with these embeddings."""
+
+
+@runtime_checkable
 class EmbedsPrompts(Protocol):
-    """Optional for a prior: describe prompts to a policy."""
+    """Optional for a prior: describe prompts to a policy. For a critic's use, see `World.encode_prompts` too."""
 
     def embed_prompts(self, prompts: Sequence[str]) -> Tensor:
         """Return floats [B, E]."""

@@ -145,6 +145,17 @@ class Models:
         return self.world.embed_prompts(prompts, self._prior).float()
 
     @isolated
+    def encode_prompts(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Return a vector for each token of each prompt [B, M, E], and a mask [B, M] of the real ones, which lead."""
+        vectors, mask = self.world.encode_prompts(prompts, self._prior)
+        return vectors.float(), mask
+
+    @isolated
+    def embed_tasks(self, tasks: Sequence[Task]) -> Tensor | None:
+        """Return the verifier's embeddings of tasks [B, D] if it is one dual encoder, and else None."""
+        return None if (encoder := self._scorer.encoder) is None else encoder.embed_tasks(tasks)
+
+    @isolated
     def token_features(self, tokens: Tensor) -> Tensor:
         """Describe tokens [...] to a policy, as [..., F]."""
         return self.world.detokenizer.token_features(tokens).float()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.protocols import AnyVerifier, ChecksTasks, Ensemble, Explains, Feedback, PrefixVerifier, Selection
+from soto_env.protocols import AnyVerifier, ChecksTasks, Embeds, Ensemble, Explains, Feedback, PrefixVerifier, Selection
 from soto_env.tasks import Task
 
 
@@ -22,12 +22,14 @@ class Scores:
         members: [B, M], each member's own score. A plain verifier is one member.
         pixels: uint8 [B, H, W, 3], if asked for.
         feedback: If asked for, how well each image meets each part of its task, from the members that can say.
+        embeddings: [B, D], the images' embeddings, if the verifier is one dual encoder.
     """
 
     total: Tensor
     members: Tensor
     pixels: Tensor | None = None
     feedback: list[tuple[Feedback, ...]] | None = None
+    embeddings: Tensor | None = None
 
     @classmethod
     def gather(cls, parts: Sequence["Scores"], rows: Tensor) -> "Scores":
@@ -52,6 +54,8 @@ class Scorer:
         self.weights = torch.tensor([float(weight) for _, weight in weighted], device=device)
         self.flops = sum(member.flops for member in self.members)
         self.needs_images = not all(isinstance(member, PrefixVerifier) for member in self.members)
+        (first, weight), *others = weighted
+        self.encoder = first if isinstance(first, Embeds) and weight > 0 and not others else None
 
     def check(self, tasks: Sequence[Task]) -> None:
         """Raise `SotoError` if a member cannot score one of the tasks."""
@@ -64,6 +68,17 @@ class Scorer:
         """Return what scoring these tasks takes beyond `flops` each, as for many questions. Budgets leave it out."""
         varying: list[Any] = [member for member in self.members if hasattr(member, "task_flops")]
         return sum(member.task_flops(task) - member.flops for member in varying for task in tasks)
+
+    def scores(
+        self, images: Tensor | None, tasks: Sequence[Task], logprobs: Tensor, lengths: Tensor, feedback: bool = False
+    ) -> Scores:
+        """Return all that one pass of the verifier tells about a micro-batch."""
+        if self.encoder is not None and images is not None and not feedback:
+            embeddings = self.encoder.embed_images(images)
+            members = self.encoder.score_embeddings(embeddings, tasks).to(self.weights)[:, None]
+            return Scores(self.total(members, tasks), members, embeddings=embeddings)
+        members, told = self.explain(images, tasks, logprobs, lengths, feedback)
+        return Scores(self.total(members, tasks), members, feedback=told if feedback else None)
 
     def __call__(self, images: Tensor | None, tasks: Sequence[Task], logprobs: Tensor, lengths: Tensor) -> Tensor:
         """Return each member's scores for one micro-batch, as [B, M]."""

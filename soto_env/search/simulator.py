@@ -221,9 +221,9 @@ class Simulator(Models):
                     ledger.search.check_stop()
                 part = state[by_length[rows]]
                 images = self._decode(part, quality) if decodes else None
-                members, told = scorer.explain(images, part.tasks, part.logprobs, part.lengths, feedback)
-                shown = to_pixels(images) if pixels and images is not None else None
-                scores = Scores(scorer.total(members, part.tasks), members, shown, told if feedback else None)
+                scores = scorer.scores(images, part.tasks, part.logprobs, part.lengths, feedback)
+                if pixels and images is not None:
+                    scores = replace(scores, pixels=to_pixels(images))
                 if ledger.on_scored is not None:
                     ledger.on_scored(part, images, scores)
                 parts.append(scores)
