@@ -36,7 +36,9 @@ class Clock:
         return seconds, result
 
     def matmul_rate(self, dtype: torch.dtype) -> float:
-        """Return the FLOPs a second of a large square product, at best."""
+        """Return the FLOPs a second of a large square product with the best kernel that we have, at best."""
+        from soto_env.models.linear import linear  # Only our side calls this.
+
         size = 1536 if self.device == "cpu" else 8192
-        a, b, out = torch.randn(3, size, size, device=self.device, dtype=dtype)
-        return 2 * size**3 / min(self.time(lambda: torch.mm(a, b, out=out))[0] for _ in range(8))
+        a, b = torch.randn(2, size, size, device=self.device, dtype=dtype)
+        return 2 * size**3 / min(self.time(lambda: linear(a, b))[0] for _ in range(8))

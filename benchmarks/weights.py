@@ -19,6 +19,7 @@ from soto_env.models.flextok import FlexTok, read_flextok, save_flextok
 from soto_env.models.flextok.decoder import Decoder, Timing
 from soto_env.models.flextok.encoder import Encoder
 from soto_env.models.flextok.vae import VAE
+from soto_env.models.linear import freeze
 from soto_env.verifiers import image_reward
 from soto_env.verifiers.backbones import blip
 
@@ -45,7 +46,8 @@ def write_weights(shapes: Shapes, folder: Path) -> None:
 def filled(module: M, device: torch.device | str = "cpu") -> M:
     """Give a module on the meta device weights that keep the variance, so that every layer shows in the output."""
     generator = torch.Generator(device).manual_seed(0)
-    for name, weight in module.to_empty(device=device).requires_grad_(False).eval().named_parameters():
+    freeze(module.to_empty(device=device))
+    for name, weight in module.named_parameters():
         bound = math.sqrt(3 / weight[0].numel()) if weight.ndim > 1 else 0.1
         weight.uniform_(-bound, bound, generator=generator)
         if weight.ndim == 1 and name.endswith("weight"):  # A norm's gain.

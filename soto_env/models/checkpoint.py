@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from soto_env.errors import CheckpointError, SotoError
+from soto_env.models.linear import freeze
 
 Layout = Callable[[str], Sequence[str]]
 """Maps a key of a module's state dict to its names in the file. Several names are equal parts along dimension 0."""
@@ -73,7 +74,7 @@ def load_weights(
     except (OSError, SafetensorError) as error:
         raise SotoError(f"{path} is not a complete safetensors file: {error}") from error
     module.load_state_dict(state, assign=True)
-    module.requires_grad_(False).eval()
+    freeze(module)
 
 
 def save_weights(

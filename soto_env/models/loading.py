@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from soto_env import hub
 from soto_env.errors import CheckpointError, SotoError
 from soto_env.models.checkpoint import check_shapes
+from soto_env.models.linear import freeze
 
 
 def assign_weights(
@@ -23,7 +24,7 @@ def assign_weights(
     check_shapes(path, expected, found)
     placed = {name: t.to(device, dtype if t.is_floating_point() else t.dtype) for name, t in state.items()}
     module.load_state_dict(placed, assign=True)
-    module.requires_grad_(False).eval()
+    freeze(module)
 
 
 def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
@@ -39,7 +40,8 @@ def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.
             ignore_mismatched_sizes=True,
         )
     check_report(folder, report)
-    return model.requires_grad_(False).eval().to(device)
+    freeze(model)
+    return model.to(device)
 
 
 def check_report(folder: Path, report: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from soto_env import hub
 from soto_env.errors import CheckpointError
 from soto_env.models.checkpoint import check_shapes
+from soto_env.models.linear import freeze
 from soto_env.models.loading import reading
 
 CONFIG_FILE = "config.json"
@@ -72,7 +73,7 @@ class Pretrained:
                 for stored in keys.keys() & file.keys():
                     state[keys[stored]] = file.get_tensor(stored).to(device, dtype, copy=True)
         module.load_state_dict(state, assign=True)
-        module.requires_grad_(False).eval()
+        freeze(module)
 
     def _shards(self, wanted: Callable[[str], bool]) -> list[Path]:
         folder = self.fetch()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from toy_world import PROMPTS, toy_world
 
 from soto_agents import Beam
 from soto_env import Simulator, SotoError
-from soto_env.models.flexar.network import Linear
-from soto_env.models.flextok import convolutions, layers, load_flextok, tokenizer
+from soto_env.models import linear
+from soto_env.models.flextok import layers, load_flextok, tokenizer
 from soto_env.protocols import Quality
 from soto_env.search import candidates
 
@@ -33,24 +35,34 @@ def test_the_norm_is_layer_norm_and_leaves_its_input_alone(width, scale, offset)
     assert torch.equal(x, (random(3, 2, width) + offset) * scale)
 
 
-@given(st.integers(0, 10), st.sampled_from([16, 40, 48]), st.booleans())
-def test_tiled_products_are_those_of_a_linear_layer(rows, outputs, bias):
-    layer, x = Linear(512, outputs, bias), random(rows, 1, 512).expand(-1, 2, -1)
-    with torch.no_grad():
-        assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+@pytest.fixture(scope="module")
+def onednn():
+    """Use oneDNN at any size, on any CPU that has it."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    return lambda: mock.patch.multiple(linear, MIN_PRODUCTS=1, prefers_onednn=lambda: True)
 
 
-@given(st.integers(1, 5), st.integers(1, 5))
-def test_upsampling_is_repeating_pixels_and_convolving(height, width):
-    conv, x = torch.nn.Conv2d(3, 4, 3, padding=1), random(2, 3, height, width)
-    assert_close(convolutions.upsample(x, conv), conv(F.interpolate(x, scale_factor=2)))
+@given(st.integers(0, 10), st.sampled_from([1, 16, 40]), st.booleans(), st.booleans())
+def test_onednn_gives_the_products_of_a_linear_layer(onednn, rows, outputs, bias, transposed):
+    x, weight = random(rows, 1, 24).expand(-1, 2, -1), random(24, outputs).T if transposed else random(outputs, 24)
+    arguments = x, weight, random(outputs) if bias else None
+    with torch.no_grad(), onednn():
+        assert_close(linear.linear(*arguments), F.linear(*arguments))
 
 
-@given(st.integers(1, 13), st.sampled_from([1, 2, 3, 4, 5, 8, 200, 520]))
-def test_winograd_is_the_convolution_at_any_size(height, width):
-    conv, x = torch.nn.Conv2d(3, 4, 3, padding=1), random(1, 3, height, width)
-    with torch.no_grad():
-        assert_close(convolutions.winograd(x, conv), conv(x), atol=1e-4, rtol=0)
+def test_a_frozen_layer_still_has_gradients_autocast_and_a_flop_count(onednn):
+    layer, x = torch.nn.Linear(8, 4), random(3, 8).requires_grad_()
+    linear.freeze(layer)
+    assert isinstance(layer, linear.Linear)
+    with onednn():
+        layer(x).sum().backward()
+        assert_close(x.grad[0], layer.weight.sum(0))
+        with torch.no_grad(), torch.autocast("cpu"):
+            assert layer(x).dtype == torch.bfloat16
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            layer(x.detach())
+    assert counter.get_total_flops() == 2 * 3 * 8 * 4
 
 
 @pytest.mark.parametrize("name", ["flextok-tiny", "gridtok-tiny"])

@@ -10,23 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from soto_env.models.flexar.config import Activation, FlexARConfig, Norm
-
-TILE = 16
-
-
-class Linear(nn.Linear):
-    """On a CPU, a few rows meet a wide layer a tile of outputs at a time, which is faster than one product."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        outputs, inputs = self.weight.shape
-        suits = inputs >= 512 and outputs % TILE == 0 and 1 < x.numel() // inputs <= TILE
-        if not (suits and x.is_cpu and x.dtype == torch.float32) or torch.is_grad_enabled():
-            return super().forward(x)
-        tiles = self.weight.view(-1, TILE, inputs)
-        y = torch.bmm(x.reshape(-1, inputs).expand(len(tiles), -1, -1), tiles.mT)
-        y = y.transpose(0, 1).reshape(*x.shape[:-1], outputs)
-        return y if self.bias is None else y.add_(self.bias)
+from soto_env.models.linear import Linear
 
 
 class Context(Protocol):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from soto_env.models.flextok.config import FlexTokConfig, TrunkConfig
+from soto_env.models.linear import Linear
 
 MLP_MULTIPLE = 64  # Hidden widths are padded with zeros to this, which changes no result and suits matrix kernels.
 NORM_EPS = 1e-5
@@ -46,10 +47,10 @@ class Block(nn.Module):
         super().__init__()
         hidden = math.ceil(config.mlp_dim / MLP_MULTIPLE) * MLP_MULTIPLE
         self.head_dim = config.head_dim
-        self.qkv = nn.Linear(config.dim, 3 * config.dim, bias=False)
-        self.proj = nn.Linear(config.dim, config.dim, bias=False)
-        self.up = nn.Linear(config.dim, 2 * hidden, bias=False)
-        self.down = nn.Linear(hidden, config.dim, bias=False)
+        self.qkv = Linear(config.dim, 3 * config.dim, bias=False)
+        self.proj = Linear(config.dim, config.dim, bias=False)
+        self.up = Linear(config.dim, 2 * hidden, bias=False)
+        self.down = Linear(hidden, config.dim, bias=False)
 
     def attend(
         self, x: Tensor, mask: Tensor | None = None, keys: Tensor | None = None, queries: int | None = None
@@ -62,7 +63,7 @@ class Block(nn.Module):
             queries: Return only this many leading rows.
         """
         batch, rows, _ = x.shape
-        qkv = self.qkv(x.to(self.qkv.weight.dtype)).view(batch, rows, 3, -1, self.head_dim)
+        qkv = self.qkv(x).view(batch, rows, 3, -1, self.head_dim)
         q, k, v = qkv.unbind(2)
         q, k = norm(q[:, :queries]), norm(k)
         if keys is not None:
@@ -73,5 +74,5 @@ class Block(nn.Module):
         return self.proj(heads.transpose(1, 2).flatten(2))
 
     def mlp(self, x: Tensor) -> Tensor:
-        gate, value = self.up(x.to(self.up.weight.dtype)).chunk(2, -1)
+        gate, value = self.up(x).chunk(2, -1)
         return self.down(F.silu(gate) * value)

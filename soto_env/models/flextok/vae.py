@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from soto_env.models.checkpoint import empty_weights
-from soto_env.models.flextok.convolutions import upsample, winograd
+
+GPU_IMAGES = 16  # Decoded at once. One image's activations take up to 67 MB each.
 
 
 class VAE(nn.Module):
@@ -46,21 +46,5 @@ class VAE(nn.Module):
         return self.vae.encode(images).latent_dist.mean * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        if latents.is_cpu and not latents.requires_grad:
-            return torch.cat([self._decode_on_cpu(one) for one in (latents / self.scale).split(1)])
-        return self.vae.decode(latents / self.scale).sample
-
-    @torch.no_grad()
-    def _decode_on_cpu(self, latent: Tensor) -> Tensor:
-        """`AutoencoderKL.decode` with fewer products, the channels last, and fewer copies of up to 67 MB."""
-        decoder = self.vae.decoder
-        x = decoder.mid_block(decoder.conv_in(self.vae.post_quant_conv(latent)))
-        x = x.contiguous(memory_format=torch.channels_last)
-        for block in decoder.up_blocks:
-            for resnet in block.resnets:
-                inner = winograd(F.silu(resnet.norm1(x), inplace=True), resnet.conv1)
-                inner = winograd(F.silu(resnet.norm2(inner), inplace=True), resnet.conv2)
-                x = inner.add_(x if resnet.conv_shortcut is None else resnet.conv_shortcut(x))
-            for upsampler in block.upsamplers or ():
-                x = upsample(x, upsampler.conv)
-        return decoder.conv_out(F.silu(decoder.conv_norm_out(x), inplace=True)).contiguous()
+        size = 1 if latents.is_cpu else GPU_IMAGES
+        return torch.cat([self.vae.decode(part).sample for part in (latents / self.scale).split(size)])
