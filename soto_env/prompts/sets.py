@@ -11,7 +11,7 @@ from soto_env.prompts import benchmarks, cifar
 from soto_env.prompts.files import READERS, gather, read_folder
 from soto_env.tasks import Task
 
-SPRITES_SETS = ("sprites-train", "sprites-test", "sprites-hard")
+SPRITES_SETS = ("sprites-train", "sprites-test", "sprites-hard", "sprites-novel")
 
 Prompts = str | Path | Sequence[str | Task]
 

@@ -1,14 +1,15 @@
 import hashlib
 from collections import Counter
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 
 from soto_env.errors import SotoError
 from soto_env.geneval import Detection, evaluate
+from soto_env.prompts.sets import load_tasks
 from soto_env.worlds.sprites.grammar import cell_box, parse
 from soto_env.worlds.sprites.prompt_sets import HARD_MIX, PROMPT_SETS, meaning, prompt_set
-from soto_env.worlds.sprites.vocabulary import CELLS, CLASSES
+from soto_env.worlds.sprites.vocabulary import CELLS, CLASSES, COLORS
 
 GENEVAL_TAGS = ("single_object", "two_object", "counting", "colors", "position", "color_attr")
 
@@ -69,10 +70,24 @@ def test_meaning(first, second, same):
     assert (meaning(parse(first)) == meaning(parse(second))) == same
 
 
-def test_the_test_set_never_changes():
+def test_novel_pairs_of_class_and_colour_are_in_no_other_set():
+    pairs = {name: {(c.name, c.color) for t in prompt_set(name) for c in t.record.include} for name in PROMPT_SETS}
+    novel = pairs.pop("sprites-novel")
+    assert Counter(color for _, color in novel) == dict.fromkeys(COLORS, 4)
+    assert not novel & set().union(*pairs.values())
+    assert set(product(CLASSES, COLORS)) - pairs["sprites-train"] == novel
+    assert tags(prompt_set("sprites-novel")) == tags(prompt_set("sprites-hard"))
+
+
+def test_the_named_sets_never_change():
     """Published accuracies hold for these prompts only."""
-    text = "\n".join(task.prompt for task in prompt_set("sprites-test"))
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "5e9da9a38619e072"
+    texts = {name: "\n".join(task.prompt for task in load_tasks(name)) for name in PROMPT_SETS}
+    assert {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()} == {
+        "sprites-train": "e1f29801f45ac484",
+        "sprites-test": "5e9da9a38619e072",
+        "sprites-hard": "4df1515e8028fcc5",
+        "sprites-novel": "3497497fa3a144fc",
+    }
 
 
 def test_unknown_name():
