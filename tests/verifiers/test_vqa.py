@@ -139,6 +139,16 @@ def test_half_precision_keeps_float32_logits(name, verifier):
     torch.testing.assert_close(half.score(IMAGES, TASKS), verifier(name).score(IMAGES, TASKS), rtol=0.2, atol=0)
 
 
+@each
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_gives_the_same_scores(name, folder, verifier):
+    vqa = load_verifier({"name": "vqa", "model": folder(name), "size": 48}, "cuda")
+    assert vqa.answerer.shares_image
+    expected = verifier(name).score(IMAGES, TASKS)
+    torch.testing.assert_close(vqa.score(IMAGES.cuda(), TASKS).cpu(), expected, rtol=0.02, atol=0)
+
+
 def test_a_control_token_in_a_prompt_stays_text(verifier):
     scores = verifier("llava").score(IMAGES[[0, 0]], [Task("an <image> of<end>"), Task("an < image> of< end>")])
     assert scores[0] == pytest.approx(scores[1])
