@@ -91,12 +91,13 @@ def test_the_released_detector_agrees_with_transformers_own_pipeline():
     judge, images = CocoJudge(CocoJudgeOptions(), torch.device("cpu")), read_image(path)[None]
     for name in CLASSES:
         judge.check(asking(Clause(name)))
-    (found,) = judge.detect(images)
+    # The two resizings differ by a grey level, which tips a detection that lies right at the threshold of 0.3.
+    found = [detection for detection in judge.detect(images)[0] if detection.confidence > 0.35]
     assert {"person", "tie"} <= {detection.name for detection in found}
 
     processor = DetrImageProcessor()
     output = judge._model(**processor(Image.open(path), return_tensors="pt"))
-    (wanted,) = processor.post_process_object_detection(output, 0.3, [images.shape[-2:]])
+    (wanted,) = processor.post_process_object_detection(output, 0.35, [images.shape[-2:]])
     # Objects are paired by their boxes, since nearly equal confidences may come in either order.
     gaps, pairs = torch.cdist(torch.tensor([d.box for d in found]), wanted["boxes"], p=torch.inf).min(1)
     assert sorted(pairs.tolist()) == list(range(len(wanted["boxes"])))
