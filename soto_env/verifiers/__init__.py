@@ -10,7 +10,6 @@ from soto_env.verifiers.spec import (
     describe_verifier,
     load_verifier,
     parse_verifier,
-    register_verifier,
     verifier_names,
 )
 
@@ -19,6 +18,5 @@ __all__ = [
     "describe_verifier",
     "load_verifier",
     "parse_verifier",
-    "register_verifier",
     "verifier_names",
 ]

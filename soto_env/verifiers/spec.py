@@ -6,12 +6,13 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from soto_env.errors import SotoError, suggest
+from soto_env.plugins import Extensions
 from soto_env.settings import Settings, find_config, parse_yaml, read_yaml
 
 if TYPE_CHECKING:
@@ -42,8 +43,6 @@ BUILT_IN = {
 }
 SHIPPED_ENSEMBLES = ("paper",)
 MAX_DEPTH = 8
-
-_registered: dict[str, type[VerifierOptions]] = {}
 
 
 class VerifierOptions(Settings):
@@ -114,6 +113,38 @@ class _Live(VerifierOptions):
         return self.verifier
 
 
+class _Named(VerifierOptions):
+    """A user's verifier that takes no options: an object, or a class that takes no arguments."""
+
+    name: str
+    verifier: Any = Field(exclude=True)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
+        import torch
+
+        try:
+            verifier = self.verifier() if isinstance(self.verifier, type) else self.verifier
+        except TypeError as error:
+            raise SotoError(
+                f"Verifier {self.name!r}: {error}. For options, subclass VerifierOptions."
+            ) from error
+        return _live(verifier.to(device) if isinstance(verifier, torch.nn.Module) else verifier).load(device, dtype)
+
+
+def _is_options(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, VerifierOptions)
+
+
+def _scores(value: Any) -> bool:
+    kind = value if isinstance(value, type) else type(value)
+    return hasattr(kind, "score") or hasattr(kind, "score_prefixes")
+
+
+USERS_VERIFIERS = Extensions(
+    GROUP, "verifier", lambda value: _is_options(value) or _scores(value), "a VerifierOptions subclass or a verifier"
+)
+
+
 class _Weight(Settings):
     weight: float
 
@@ -139,17 +170,12 @@ def describe_verifier(spec: Any) -> dict[str, Any]:
     options = parse_verifier(spec)
     if isinstance(options, _Live):
         return {"name": _class_name(type(options.verifier))}
+    if isinstance(options, _Named):
+        return options.model_dump(mode="json")
     if isinstance(options, EnsembleOptions):
         members = [describe_verifier(member) | {"weight": weight} for member, weight in options.members]
         return {"members": members} | options.model_dump(mode="json", exclude={"members"})
     return {"name": _name_of(options)} | options.model_dump(mode="json")
-
-
-def register_verifier(name: str, kind: type[VerifierOptions]) -> None:
-    """Add a verifier's name for this process, as an entry point would."""
-    if name in BUILT_IN or name in SHIPPED_ENSEMBLES:
-        raise SotoError(f"The name {name!r} is taken by a built-in verifier.")
-    _registered[name] = kind
 
 
 def parse_verifier(spec: Any) -> VerifierOptions:
@@ -167,7 +193,7 @@ def parse_verifier(spec: Any) -> VerifierOptions:
 
 def verifier_names() -> list[str]:
     """Return the built-in names and those of plug-ins."""
-    return sorted({*BUILT_IN, *SHIPPED_ENSEMBLES, *_registered, *entry_points(group=GROUP).names})
+    return sorted({*BUILT_IN, *SHIPPED_ENSEMBLES, *USERS_VERIFIERS.names()})
 
 
 def _load(options: VerifierOptions, device: torch.device, dtype: torch.dtype, own: Own) -> AnyVerifier:
@@ -187,8 +213,7 @@ def _name_of(options: VerifierOptions) -> str:
     """Return the name that stands for the options' class, or else the class's own."""
     path = _class_name(type(options))
     names = [name for name, target in BUILT_IN.items() if target == path]
-    names += [name for name, kind in _registered.items() if kind is type(options)]
-    names = names or [entry.name for entry in entry_points(group=GROUP) if entry.value == path]
+    names = names or USERS_VERIFIERS.names_of(type(options))
     return names[0] if names else path
 
 
@@ -221,22 +246,18 @@ def _parse(spec: Any, depth: int) -> VerifierOptions:
         name, options = "dual-encoder", {"model": name} | options
     kind = _options_class(name)
     try:
-        return kind.parse(options)
+        return kind.parse(options) if _is_options(kind) else _Named.parse(options | {"name": name, "verifier": kind})
     except SotoError as error:
         raise SotoError(f"Verifier {name!r}: {error}") from None
 
 
-def _options_class(name: str) -> type[VerifierOptions]:
-    if name in BUILT_IN:
-        return EntryPoint(name, BUILT_IN[name], GROUP).load()
-    if name in _registered:
-        return _registered[name]
-    for entry in entry_points(group=GROUP, name=name):
-        kind = entry.load()
-        if not (isinstance(kind, type) and issubclass(kind, VerifierOptions)):
-            raise SotoError(f"The entry point of verifier {name!r}, {entry.value}, must be a VerifierOptions subclass.")
+def _options_class(name: str) -> Any:
+    """Return the class of a name's options, or a user's plain verifier or its class."""
+    if (kind := USERS_VERIFIERS.find(name, built_in=name in BUILT_IN)) is not None:
         return kind
-    raise SotoError(f"Unknown verifier {name!r}. Nearest: {suggest(name, verifier_names())}.")
+    if name not in BUILT_IN:
+        raise SotoError(f"Unknown verifier {name!r}. Nearest: {suggest(name, verifier_names())}.")
+    return EntryPoint(name, BUILT_IN[name], GROUP).load()
 
 
 def _live(verifier: Any) -> VerifierOptions:

@@ -17,7 +17,6 @@ from soto_env.verifiers import (
     describe_verifier,
     load_verifier,
     parse_verifier,
-    register_verifier,
     verifier_names,
 )
 from soto_env.verifiers.likelihood import Likelihood
@@ -140,13 +139,10 @@ class Probe(VerifierOptions):
 
 
 def test_a_registered_verifier_works_in_float32_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr("soto_env.verifiers.spec._registered", {})
-    register_verifier("probe", Probe)
+    monkeypatch.setitem(BUILT_IN, "probe", f"{__name__}:Probe")
     assert load_verifier("probe").dtype == torch.float32 and describe_verifier("probe")["name"] == "probe"
     ensemble = load_verifier({"members": ["probe", "probe:precision=float32"], "precision": "float16"})
     assert [member.dtype for member, _ in ensemble.members] == [torch.float16, torch.float32]
-    with pytest.raises(SotoError, match="taken"):
-        register_verifier("clip", Probe)
 
 
 def test_a_worlds_own_verifier_stands_for_its_name_in_an_ensemble():
