@@ -162,6 +162,16 @@ def test_it_runs_a_search(folder, verifier):
     assert [answer.score for answer in answers] == pytest.approx(expected, rel=1e-3)
 
 
+def test_the_ledgers_total_follows_the_number_of_questions(verifier):
+    vqa, totals = verifier("llava"), []
+    for task in TASKS[0], TASKS[2]:
+        simulator = Simulator(toy_world(max_length=4), verifier=vqa)
+        simulator.score(simulator.start([task]))
+        totals.append(simulator.ledger.flops)
+    assert totals[1] - totals[0] == pytest.approx(vqa.task_flops(TASKS[2]) - vqa.task_flops(TASKS[0]))
+    assert totals[1] > totals[0]
+
+
 def test_a_model_without_a_chat_template_is_refused_before_its_weights_are_needed(folder, tmp_path):
     copy = shutil.copytree(folder("llava"), tmp_path / "copy", ignore=shutil.ignore_patterns("chat*", "model.*"))
     with pytest.raises(SotoError, match="with a chat template"):

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from soto_env.errors import SotoError
 from soto_env.images import read_image
+from soto_env.models.linear import freeze
 from soto_env.models.loading import count_flops
 from soto_env.tasks import Task
 from soto_env.verifiers.backbones.encoding import EncodingCache
@@ -36,7 +37,8 @@ class ImageEncoder:
     """Turns images [B, 3, H, W] into float32 unit vectors [B, E], with a tower that it moves to `device`."""
 
     def __init__(self, tower: nn.Module, preprocess: Preprocess, device: torch.device, dtype: torch.dtype) -> None:
-        self.tower = tower.requires_grad_(False).eval().to(device, dtype)
+        freeze(tower)
+        self.tower = tower.to(device, dtype)
         self.preprocess = preprocess
         self.device = device
         self.dtype = dtype
