@@ -121,9 +121,9 @@ def describe(record: Record) -> str:
 
     def chain(clause: Clause) -> str:
         if clause.position is None:
-            return _words(clause)
+            return noun_phrase(clause)
         relation, target = clause.position
-        return f"{_words(clause)} {relation} {chain(record.include[target])}"
+        return f"{noun_phrase(clause)} {relation} {chain(record.include[target])}"
 
     chains = (chain(clause) for index, clause in enumerate(record.include) if index not in targets)
     return "a photo of " + " and ".join(chains)
@@ -165,7 +165,8 @@ def _clause(phrase: re.Match[str]) -> Clause:
     return Clause(_NOUNS[noun], count, phrase["color"])
 
 
-def _words(clause: Clause) -> str:
+def noun_phrase(clause: Clause) -> str:
+    """Word a clause's count, colour and class, as in "two red cars"."""
     noun = _PLURALS.get(clause.name, f"{clause.name}s") if clause.count > 1 else clause.name
     words = f"{clause.color} {noun}" if clause.color else noun
     if clause.count == 1:

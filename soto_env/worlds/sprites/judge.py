@@ -1,5 +1,6 @@
-"""The miniature's judge: a subspace classifier on each cell, then GenEval's rules."""
+"""The miniature's judge: a subspace classifier on each cell, then GenEval's rules and a ban on extra objects."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from soto_env.errors import SotoError, suggest
 from soto_env.geneval import Detection, evaluate
 from soto_env.protocols import Verdict
-from soto_env.tasks import Task
-from soto_env.worlds.sprites.codec import scene_cells
+from soto_env.tasks import Record, Task
+from soto_env.verifiers.inputs import takes_images
+from soto_env.worlds.sprites.codec import CELL_PIXELS, scene_cells
 from soto_env.worlds.sprites.grammar import cell_box, parse
 from soto_env.worlds.sprites.vocabulary import CELL_SIZE, CLASSES, COLORS
 
@@ -17,10 +19,11 @@ RANK = 6  # A sprite's channels mix its outline, shadows, highlights and three n
 MIN_FIT = 0.9  # The share of a cell's variance that its class must explain.
 MAX_RIVALRY = 0.5  # What the best class leaves unexplained, against the second best.
 MIN_CONTRAST = 0.4  # A cell's variance against its prototype's. Below this, an object is a ghost.
+MAX_EMPTY_VARIANCE = 0.005  # Per pixel. The faintest sprite has twice this, and an empty cell a twentieth.
 
 
 class SpriteJudge(nn.Module):
-    """Finds an object only where one class explains nearly all of a cell, so blends and smears count as nothing.
+    """Finds an object only where one class explains nearly all of a cell, so blends and smears match no noun.
 
     It is fitted in closed form to clean sprites, and never sees the verifier, the codec or a decoder.
 
@@ -45,6 +48,10 @@ class SpriteJudge(nn.Module):
 
     def detect(self, images: Tensor) -> list[list[Detection]]:
         """List the objects in each image. One in its natural colours has no colour."""
+        return self._read(images)[0]
+
+    def _read(self, images: Tensor) -> tuple[list[list[Detection]], list[int]]:
+        """Return each image's objects, and how many of its cells hold a shape that is none."""
         level, detail = _separate(scene_cells(images))
         coordinates = torch.einsum("bnkp,crp->bnckr", detail, self.bases)
         variance = detail.square().sum((-2, -1))
@@ -63,7 +70,7 @@ class SpriteJudge(nn.Module):
         columns = (found.nonzero(), best[found], fit[found], nearest[found] % len(looks))
         for (row, cell), kind, confidence, look in zip(*(column.tolist() for column in columns), strict=True):
             detections[row].append(Detection(CLASSES[kind], confidence, cell_box(cell), looks[look]))
-        return detections
+        return detections, (~found & (variance > MAX_EMPTY_VARIANCE * CELL_PIXELS)).sum(1).tolist()
 
     def check(self, task: Task) -> None:
         """Refuse a record that no image could satisfy."""
@@ -71,9 +78,26 @@ class SpriteJudge(nn.Module):
             if clause.name not in CLASSES:
                 raise SotoError(f"The judge knows no {clause.name!r}. Nearest: {suggest(clause.name, CLASSES)}.")
 
+    @takes_images
     def judge(self, images: Tensor, tasks: Sequence[Task]) -> list[Verdict]:
-        found = zip(tasks, self.detect(images), strict=True)
-        return [evaluate(task.record or parse(task.prompt), detections) for task, detections in found]
+        """Pass an image that meets GenEval's rules, which are the `lenient` verdict, and shows nothing else."""
+        verdicts = []
+        for task, detections, garbled in zip(tasks, *self._read(images), strict=True):
+            record = task.record or parse(task.prompt)
+            lenient = evaluate(record, detections)
+            extras = (
+                Counter(found.name for found in detections) - _allowed(record) + Counter({"garbled shape": garbled})
+            )
+            faults = [lenient.reason] if lenient.reason else []
+            faults += [f"{name}: {count} not asked for" for name, count in extras.items()]
+            verdicts.append(Verdict(not faults, "; ".join(faults), lenient.correct))
+        return verdicts
+
+
+def _allowed(record: Record) -> Counter[str]:
+    """Count the objects that a record asks for. An `exclude` clause allows any number below its own."""
+    asked = Counter(clause.name for clause in record.include for _ in range(clause.count))
+    return asked | Counter({clause.name: clause.count - 1 for clause in record.exclude})
 
 
 def _separate(cells: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from soto_env.models.flextok import FlexTok, load_flextok
 from soto_env.protocols import AnyVerifier, Prior
 from soto_env.settings import Settings
 from soto_env.tasks import Task
+from soto_env.verifiers import load_verifier
 from soto_env.worlds.sprites.codec import CellCodec
 from soto_env.worlds.sprites.grammar import parse
 from soto_env.worlds.sprites.judge import SpriteJudge
@@ -58,9 +59,8 @@ class SpritesWorld(World):
         return FlexARPrior.load(folder / "prior", text, device=self.device, dtype=self.dtype)
 
     def load_verifier(self, spec: VerifierSpec | None) -> AnyVerifier:
-        if (spec or self.config.verifier) == "sprites":
-            return load_sprite_verifier(self.device, self._weights)
-        return super().load_verifier(spec)
+        own = {"sprites": lambda: load_sprite_verifier(self.device, self._weights)}
+        return load_verifier(self.config.verifier if spec is None else spec, self.device, own=own)
 
     def load_judge(self) -> SpriteJudge:
         return _load(SpriteJudge, self._weights / "judge", self.device)

@@ -1,15 +1,20 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from soto_agents import Beam, Direct, Halving, Learned
 from soto_env import Simulator, SotoError, load_world
 from soto_env.evaluation.runner import draw_answers
+from soto_env.protocols import Feedback, Verdict
 from soto_env.tasks import Clause, Record, Task
-from soto_env.worlds.sprites.loader import SHIPPED
+from soto_env.verifiers import load_verifier
+from soto_env.worlds.sprites.grammar import parse
+from soto_env.worlds.sprites.loader import SHIPPED, SpritesWorld
 from soto_env.worlds.sprites.prompt_sets import prompt_set
 from soto_env.worlds.sprites.training.art import NOTO_EMOJI, load_glyphs
 from soto_env.worlds.sprites.training.scenes import EMPTY, NATURAL, Scenes, make_tiles, sample_scenes
 from soto_env.worlds.sprites.vocabulary import CLASSES, COLORS
+from soto_env.worlds.world import WorldConfig
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +78,63 @@ def test_the_verifier_gives_credit_for_each_part_of_a_prompt(sprites, tiles):
     assert (scores.diff() < -0.05).all()
     cats = torch.cat([picture(tiles, cat=("red", *range(count))) for count in (1, 2, 3)])
     assert sprites.verifier().score(cats, [Task("two cats")] * 3).argmax() == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "objects", "reason"),
+    [
+        ("a cat", {"cat": ("red", 4), "airplane": ("white", 0)}, "airplane: 1 not asked for"),
+        ("a cat", {"cat": ("red", 4, 5, 6)}, "cat: 2 not asked for"),
+        ("two cats", {"cat": ("red", 4, 5), "cup": ("blue", 8)}, "cup: 1 not asked for"),
+    ],
+)
+def test_extra_objects_fail_the_judge_and_score_lower(sprites, tiles, prompt, objects, reason):
+    asked = picture(tiles, cat=("red", *range(4, 4 + parse(prompt).include[0].count)))
+    images, tasks = torch.cat([asked, picture(tiles, **objects)]), [Task(prompt)] * 2
+    assert sprites.judge.judge(images, tasks) == [Verdict(True, "", True), Verdict(False, reason, True)]
+    right, wrong = sprites.verifier().score(images, tasks)
+    assert wrong < right - 0.2
+
+
+def test_a_garbled_extra_counts_too(sprites, tiles):
+    images = picture(tiles, cat=("red", 4)).repeat(2, 1, 1, 1)
+    images[1, :, :32, :32] = torch.rand(3, 32, 32, generator=torch.Generator().manual_seed(0))
+    tasks = [Task("a cat")] * 2
+    assert sprites.judge.judge(images, tasks)[1] == Verdict(False, "garbled shape: 1 not asked for", True)
+    scores, feedback = sprites.verifier().explain(images, tasks)
+    assert scores[1] < scores[0] - 0.2
+    assert feedback[1][1:] == (Feedback("no extra shape", 0.0, (0, 0, 1 / 3, 1 / 3)),)
+
+
+def test_feedback_grades_and_locates_each_part(sprites, tiles):
+    image = picture(tiles, car=("red", 5), dog=("green", 3), kite=("pink", 7))
+    tasks = [Task("a red car left of a blue dog and a cup")]
+    scores, (feedback,) = sprites.verifier().explain(image, tasks)
+    assert torch.equal(scores, sprites.verifier().score(image, tasks))
+    assert [(part.label, round(part.score), part.box and [3 * x for x in part.box]) for part in feedback] == [
+        ("a dog", 1, [0, 1, 1, 2]),
+        ("the dog is blue", 0, [0, 1, 1, 2]),
+        ("a car", 1, [2, 1, 3, 2]),
+        ("the car is red", 1, [2, 1, 3, 2]),
+        ("the car is left of the dog", 0, [2, 1, 3, 2]),
+        ("a cup", 0, None),
+        ("no extra kite", 0, [1, 2, 2, 3]),
+    ]
+
+
+def test_beam_draws_nothing_that_was_not_asked_for(sprites):
+    simulator, prompts = Simulator(sprites), ["a photo of a cat", "a photo of a red kite", "a photo of a bus"]
+    images = draw_answers(simulator, Beam().search(simulator, prompts, 32))
+    assert [[name for name, _ in image] for image in seen(sprites, images)] == [["cat"], ["kite"], ["bus"]]
+
+
+def test_a_world_keeps_its_own_verifier_inside_an_ensemble(tmp_path):
+    weights = load_file(SHIPPED / "verifier.safetensors")
+    save_file(weights | {"words.bias": torch.zeros_like(weights["words.bias"])}, tmp_path / "verifier.safetensors")
+    world = SpritesWorld(WorldConfig(options={"weights": tmp_path}, verifier="sprites"))
+    (member, _), _ = world.verifier("sprites + likelihood").members
+    assert not any(own.words.bias.any() for own in (member, world.verifier(), world.verifier({"name": "sprites"})))
+    assert load_verifier("sprites").words.bias.all()
 
 
 @pytest.mark.parametrize(("name", "length", "share"), [("sprites", 16, 0.95), ("sprites", 4, 0.85)])
