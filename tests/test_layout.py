@@ -11,8 +11,6 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SOURCES = [path for folder in ("soto_env", "agents") for path in (ROOT / folder).rglob("*.py")]
 # Modules at the top of soto_env come first. Each package imports only those before it.
 LAYERS = ["", "models", "verifiers", "worlds", "prompts", "search", "envs", "evaluation", "reporting", "soto_agents"]
-# The verifier named `sprites` is the bundled world's own.
-LOOKUPS = {("soto_env/verifiers/spec.py", "soto_env.worlds.sprites.loader")}
 
 
 def imports(path):
@@ -38,7 +36,7 @@ def test_imports_point_one_way():
         for module in imports(path)
         if module.startswith("soto_") and layer(module) > layer(installed_name(path))
     }
-    assert {pair for pair in upward if pair[0] != "soto_env/__init__.py"} == LOOKUPS
+    assert not {pair for pair in upward if pair[0] != "soto_env/__init__.py"}
 
 
 def test_every_import_is_a_declared_dependency():

@@ -38,7 +38,7 @@ BUILT_IN = {
     "likelihood": "soto_env.verifiers.likelihood:Options",
     "pickscore": "soto_env.verifiers.pickscore:Options",
     "siglip": "soto_env.verifiers.similarity:SiglipOptions",
-    "sprites": "soto_env.verifiers.spec:SpritesOptions",
+    "sprites": "soto_env.worlds.sprites.loader:SpriteVerifierOptions",
     "vqa": "soto_env.verifiers.vqa.verifier:Options",
 }
 SHIPPED_ENSEMBLES = ("paper",)
@@ -60,15 +60,6 @@ class VerifierOptions(Settings):
 
     def check(self, task: Task) -> None:
         """Raise `SotoError` if the verifier could not score the task. This runs before anything is downloaded."""
-
-
-class SpritesOptions(VerifierOptions):
-    """The sprites world's own verifier."""
-
-    def load(self, device: torch.device, dtype: torch.dtype) -> AnyVerifier:
-        from soto_env.worlds.sprites.loader import load_sprite_verifier
-
-        return load_sprite_verifier(device)
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,14 @@ class World(ABC):
         """
         return task
 
+    def prepare_free(self, task: Task) -> Task:
+        """Like `prepare`, for a search whose prior does not read the prompt. Override it to accept more text then."""
+        return self.prepare(task)
+
+    def explain_prompt(self, task: Task) -> str | None:
+        """Say how the prompt of a prepared task was understood, if the world parses prompts."""
+        return None
+
     def embed_prompts(self, prompts: Sequence[str], prior: Prior | None) -> Tensor:
         """Describe prompts to a policy, as floats [B, E]. `prior` is the one in use, or None if that is uniform.
 

@@ -7,6 +7,7 @@ A relation links the phrase before it to the phrase after it. A number above one
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -20,8 +21,7 @@ from soto_env.worlds.sprites.vocabulary import CELL_SIZE, CELLS, CLASSES, COLORS
 MAX_PROMPT_LENGTH = 400
 
 _OTHER_WORLDS = (
-    "These worlds take any prompt: flexar-113m, flexar-382m, flexar-1b, flexar-3b, gridar-3b, janus-pro-1b, "
-    "janus-pro-7b."
+    "For any text, use --prior uniform --verifier clip, or a world such as ddpm-cifar, flexar-113m or janus-pro-7b."
 )
 _EXAMPLE = "'a photo of a red car left of a blue dog and two cups'"
 
@@ -57,10 +57,14 @@ _PHRASE = re.compile(
     rf"(?:(?:the (?!the ))?(?P<count>{_any_of(_COUNTS)}|[0-9]+) )?"
     rf"(?:(?P<color>{_any_of(COLORS)}) )?(?P<noun>{_any_of(_NOUNS)}) (?P<comma>, )?"
 )
+_TWO_COLORS = re.compile(rf"(?:\S+ )??((?:{_any_of(COLORS)}) (?:and )?(?:{_any_of(COLORS)})) ")
 _LINK = re.compile(rf"(?:and |(?P<relation>{_any_of(_RELATION_WORDS)}) )?")
 _TERM = re.compile(
     rf"(?<!\S)(?:{_OPENING.pattern}|(?:{_any_of([*_NOUNS, *_COUNTS, *COLORS, *_RELATION_WORDS])}|[0-9]+|and|,) )"
 )
+_PAUSES = re.compile(r"[,.;:!?\u2013\u2014\u3001\u3002]|(?<!\S)-(?!\S)")  # Each is read as a comma.
+# Quotes, brackets, inverted marks, and the hyphen of "hot-dog" are read as spaces.
+_DECORATIONS = re.compile(r"""["'()\[\]\u2018\u2019\u201c\u201d\u00ab\u00bb\u00a1\u00bf]|(?<=[a-z])-(?=[a-z])""")
 _NOUN_ENDINGS = frozenset(noun.split()[-1] for noun in _NOUNS)
 
 
@@ -72,18 +76,39 @@ def parse(prompt: str) -> Record:
     phrases: list[Clause] = []
     links: list[Relation | None] = []
     at = opening.end() if (opening := _OPENING.match(text)) else 0
-    separated = True
+    separated, previous = True, None
     # Without a separator, "a dog bed" would pass for a dog and a bed.
     while (phrase := _PHRASE.match(text, at)) and (separated or phrase["count"]):
+        if previous and not links[-1]:
+            _check_pair(previous, phrase)
         phrases.append(_clause(phrase))
         if phrase.end() == len(text):
             return compose(phrases, links)
         link = _LINK.match(text, phrase.end())
         assert link  # The pattern also matches nothing.
         links.append(_RELATION_WORDS.get(link["relation"]))
-        at, separated = link.end(), bool(link[0] or phrase["comma"])
+        at, separated, previous = link.end(), bool(link[0] or phrase["comma"]), phrase
+    if colors := _TWO_COLORS.match(text, at):
+        raise SotoError(f"An object in the sprites world has one colour, not {colors[1]!r}. {_OTHER_WORLDS}")
     place = repr(text[at:].strip()) if text[at:] else "its end, where an object is missing"
     raise SotoError(f"The sprites world cannot read the prompt at {place}. Write it like {_EXAMPLE}. {_OTHER_WORLDS}")
+
+
+@lru_cache(maxsize=8192)
+def is_readable(prompt: str) -> bool:
+    """Whether `parse` accepts a prompt."""
+    try:
+        parse(prompt)
+    except SotoError:
+        return False
+    return True
+
+
+def list_parts(record: Record) -> list[str]:
+    """Word each object and then each position of a record on its own, so that it can be read only one way."""
+    objects = [f"{c.count} x {c.name}" + (f" ({c.color})" if c.color else "") for c in record.include]
+    places = [f"{c.name} {c.position[0]} {record.include[c.position[1]].name}" for c in record.include if c.position]
+    return objects + places
 
 
 def compose(phrases: Sequence[Clause], links: Sequence[Relation | None]) -> Record:
@@ -135,8 +160,9 @@ def _normalize(prompt: str) -> str:
             f"The prompt has {len(prompt)} characters, and the sprites world takes at most {MAX_PROMPT_LENGTH}. "
             + _OTHER_WORLDS
         )
+    text = unicodedata.normalize("NFKC", prompt).lower().replace("&", " and ")
     words: list[str] = []
-    for word in prompt.lower().rstrip().rstrip(".").replace(",", " , ").split():
+    for word in _PAUSES.sub(" , ", _DECORATIONS.sub(" ", text)).split():
         # Only a comma after a noun tells anything: "apple, orange, banana" has no orange banana.
         if word != "," or (words and words[-1] in _NOUN_ENDINGS):
             words.append(word)
@@ -152,6 +178,27 @@ def _check_words(text: str) -> None:
         known = (*CLASSES, *COLORS, *RELATIONS)
         named = " or ".join(f"{words!r} (nearest: {suggest(words, known)})" for words in unknown[:3])
         raise SotoError(f"The sprites world cannot draw {named}. {_OTHER_WORLDS}")
+
+
+def _check_pair(first: re.Match[str], second: re.Match[str]) -> None:
+    """Refuse two phrases, joined by "and" or a comma, where the second may go on describing the first's object."""
+    if second["count"]:
+        return
+    comma_only = first.end() == second.start()
+    ends_prompt = second.end() == len(second.string)
+    orange_before = first["noun"] == "orange" and (second["color"] or (comma_only and first["count"]))
+    orange_after = second["noun"] == "orange" and not second["color"] and comma_only and ends_prompt and first["count"]
+    if orange_before or orange_after:  # "an orange and white cat", "an orange, cat", "a cat, orange"
+        doubt = "'orange' may be a fruit or a colour"
+    elif first["color"] and not second["color"] and not comma_only:  # "a red car and bus"
+        doubt = f"the {second['noun']} may be {first['color']} too, or not"
+    else:
+        return
+    words = first.string[first.start() : second.end()].replace(" ,", ",").strip(", ")
+    raise SotoError(
+        f"{words!r} is ambiguous: {doubt}. Give each object its own article and at most one colour, "
+        f"as in 'an orange and a white cat'. {_OTHER_WORLDS}"
+    )
 
 
 def _clause(phrase: re.Match[str]) -> Clause:
