@@ -1,33 +1,28 @@
 """Everything that decides a run's results, as a `--config` file holds it."""
 
-import hashlib
-import json
-import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
-from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, field_serializer
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_serializer
 
 from soto_agents.base import SearchAgent, check_budget
+from soto_agents.eval_plan import Plan, make_plan
 from soto_agents.registry import agent_name, default_agent, make_agent, resolve_agent
 from soto_env.code_digest import digest_code
 from soto_env.errors import SotoError
-from soto_env.evaluation.provenance import digest_tasks, package_versions
-from soto_env.evaluation.run_folder import Manifest, Run
-from soto_env.evaluation.run_writer import identity
-from soto_env.evaluation.runner import Batch, Evaluator, split_batches
-from soto_env.evaluation.running import InProcess, Pool, Progress, complete_run
+from soto_env.evaluation.run_folder import Run
+from soto_env.evaluation.runner import Evaluator
+from soto_env.evaluation.running import Progress
 from soto_env.plugins import Plugin, loaded_plugins
-from soto_env.prompts.sets import limit_tasks, load_tasks
-from soto_env.search import Agent, Simulator
+from soto_env.search import Agent, Simulator, Stop
 from soto_env.search.config import EnvSettings
 from soto_env.settings import Settings
 from soto_env.verifiers import describe_verifier, parse_verifier
 from soto_env.worlds.registry import DEFAULT_WORLD, read_world_config
+
+MAX_SAMPLES = 1000
 
 Spec = str | dict[str, Any] | list[Any]
 
@@ -56,6 +51,8 @@ class RunConfig(Settings):
 
     Attributes:
         budget: By default the world's.
+        until: End a search as soon as a finished image has this score.
+        seconds: End a search after this long, with the best answer so far.
         settings: The agent's settings.
         env: The env's other keywords, such as `prior` and `schedule`.
         agent: A name, a policy's folder, or in Python any agent. By default the world's.
@@ -66,6 +63,8 @@ class RunConfig(Settings):
     device: str | None = None
     budget: float = Field(default_factory=_default_budget)
     seed: NonNegativeInt = 0
+    until: float | None = None
+    seconds: PositiveFloat | None = None
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     env: dict[str, Any] = {}  # noqa: RUF012
     agent: Any = Field(default_factory=_default_agent)
@@ -79,6 +78,10 @@ class RunConfig(Settings):
     @property
     def agent_name(self) -> str:
         return agent_name(self.agent)
+
+    @property
+    def stop(self) -> Stop:
+        return Stop(until=self.until, seconds=self.seconds)
 
     def build(self) -> tuple[Agent, Simulator]:
         """Return the agent and its simulator, having checked the settings and loaded no model."""
@@ -123,12 +126,14 @@ class EvalConfig(RunConfig):
 
     Attributes:
         prompts: A named set, a file or folder, or a list.
-        limit: How many of them to take, evenly across their tags.
+        limit: How many of them to take, as a fair sample.
+        samples: How many times to search each, under other seeds.
         extra_verifiers: Verifiers that only score the final image, free of charge, by names of your choice.
     """
 
     prompts: str | tuple[str, ...]
     limit: PositiveInt | None = None
+    samples: int = Field(1, ge=1, le=MAX_SAMPLES)
     extra_verifiers: dict[str, Spec] = {}  # noqa: RUF012
 
     def run(
@@ -137,23 +142,20 @@ class EvalConfig(RunConfig):
         *,
         workers: int | None = None,
         ray: str | None = None,
+        export_geneval: str | Path | None = None,
         progress: Progress | None = None,
     ) -> Run:
-        """Run into `folder`, or resume there, and return the finished run. `workers` and `ray` are as the flags.
+        """Run into `folder`, or resume there, and return the finished run. The other options are as the flags.
 
         By default the folder is under runs/, with a name that follows from the settings.
         """
-        manifest, batches = self.plan()
-        # The verifiers run as they were recorded, even if their files are edited meanwhile.
-        recorded = {"extra_verifiers": manifest.resolved["extra_verifiers"]}
-        config = self.model_copy(update=recorded | {"verifier": self.verifier and manifest.resolved["verifier"]})
-        folder = self._default_folder(manifest) if folder is None else Path(folder)
-        return complete_run(folder, manifest, batches, config._pool(workers, ray), progress)
+        folder, export = (None if path is None else Path(path) for path in (folder, export_geneval))
+        return self.plan().run(folder, workers, ray, export, progress)
 
     def evaluator(self, device: str | None) -> Evaluator:
         """Return what does the work on a device. Its models are not loaded yet."""
         agent, simulator = resolve_agent(*self.model_copy(update={"device": device}).build())
-        return Evaluator(agent, simulator, self.budget, self.seed, self.extra_verifiers)
+        return Evaluator(agent, simulator, self.budget, self.extra_verifiers, self.stop)
 
     def resolved(self) -> dict[str, Any]:
         resolved, extras = super().resolved(), self.extra_verifiers
@@ -161,29 +163,6 @@ class EvalConfig(RunConfig):
             resolved["code"]["extra_verifiers"] = digest
         return resolved | {"extra_verifiers": {name: describe_verifier(spec) for name, spec in extras.items()}}
 
-    def plan(self) -> tuple[Manifest, list[Batch]]:
+    def plan(self) -> Plan:
         """Read the prompts and resolve the settings, loading no model."""
-        resolved, world = self.resolved(), read_world_config(self.world)
-        tasks = limit_tasks(load_tasks(self.prompts), self.limit)
-        manifest = Manifest(
-            config=self.model_dump(mode="json"),
-            resolved=resolved,
-            tasks=len(tasks),
-            tasks_sha256=digest_tasks(tasks),
-            packages=package_versions(),
-        )
-        return manifest, split_batches(tasks, world.max_rows, self.budget)
-
-    def _pool(self, workers: int | None, address: str | None) -> AbstractContextManager[Pool]:
-        if workers is None and address is None:
-            return nullcontext(InProcess(self.evaluator(self.device)))
-        if find_spec("ray") is None:
-            raise SotoError("Workers need Ray: pip install 'soto-env[ray]'.")
-        from soto_env.evaluation.ray_pool import ray_pool
-
-        return ray_pool(self.evaluator, self.device, workers, address)
-
-    def _default_folder(self, manifest: Manifest) -> Path:
-        title = f"eval {Path(self.prompts).stem if isinstance(self.prompts, str) else ''} {Path(self.agent_name).stem}"
-        digest = hashlib.sha256(json.dumps(identity(manifest), sort_keys=True).encode()).hexdigest()
-        return Path("runs", "-".join([*re.findall(r"[a-z0-9]+", title.lower()[:60]), digest[:8]]))
+        return make_plan(self)

@@ -9,6 +9,7 @@ from typing import Any
 import tyro
 
 from soto_agents.cli.check import Check
+from soto_agents.cli.compare import Compare
 from soto_agents.cli.eval import Eval
 from soto_agents.cli.explore import Explore
 from soto_agents.cli.report import Report
@@ -20,6 +21,7 @@ from soto_env.errors import SotoError
 COMMANDS: dict[str, Any] = {
     "search": Search,
     "eval": Eval,
+    "compare": Compare,
     "train": Train,
     "study": RunStudy,
     "report": Report,

@@ -13,7 +13,7 @@ from soto_env.errors import SotoError
 
 if TYPE_CHECKING:
     from soto_env.evaluation.run_folder import Run
-    from soto_env.evaluation.summary import Interval, Means, Summary
+    from soto_env.evaluation.summary import Means, Summary
 
 
 @dataclass(frozen=True)
@@ -21,30 +21,38 @@ class Eval(RunOptions):
     """Run an agent on many prompts, and write its results and images. The same command resumes."""
 
     prompts: Annotated[str, flag("NAME|FILE")]
-    """geneval, coco, dreambench++, sprites-test or sprites-hard, or a .txt, .csv or .jsonl file."""
+    """A named set such as sprites-test, sprites-hard, geneval or coco, or a .txt, .csv or .jsonl file."""
     limit: Annotated[int | None, flag("N")] = None
-    """Take this many prompts, evenly across the benchmark's tasks."""
+    """Take a fair sample of this many prompts."""
+    samples: Annotated[int | None, flag("N")] = None
+    """Search each prompt this many times, each with the whole budget. GenEval's protocol has 4. Default: 1."""
     workers: Annotated[int | None, flag("N")] = None
-    """Share the prompts among this many Ray workers, each with a GPU if there are any."""
+    """Share the prompts among this many processes, which take the GPUs in turn."""
     ray: Annotated[str | None, flag("ADDRESS")] = None
     """Use the Ray cluster at HOST:PORT, or auto. Default workers: one for each GPU, or else for each node."""
     export_geneval: Annotated[Path | None, flag("DIR")] = None
     """Also copy the images into the layout that GenEval's official evaluator reads."""
 
     def run(self) -> None:
-        from soto_env.evaluation.export import export_geneval
-
         started = time.perf_counter()
         run = self._complete()
-        if self.export_geneval is not None:
-            export_geneval(run, self.export_geneval)
         summary, seconds = run.summary(), time.perf_counter() - started
+        if summary.rescored:
+            print(
+                f"{summary.rescored} of {summary.images} answers did not have the score that the agent claimed. "
+                "The results hold the evaluator's scores, and the agent's as claimed_score.",
+                file=sys.stderr,
+            )
         if self.json:
             extras = {"judge": run.manifest.judge, "wall_seconds": seconds, "out": str(run.folder)}
             print(json.dumps(asdict(summary) | extras))
             return
         print(_table(summary))
-        print(f"Brackets hold 95% bootstrap intervals. Judge: {run.manifest.judge or 'none'}.")
+        config = run.manifest.config
+        verifier = f" Verifier: {config['verifier']}." if isinstance(config["verifier"], str) else ""
+        print(f"Brackets hold 95% intervals.{verifier} Judge: {run.manifest.judge or 'none'}.")
+        if summary.lenient_accuracy is not None:
+            print("Lenient accuracy follows GenEval's own rules, where the judge is stricter.")
         print(f"Wrote {' and '.join(str(f) for f in (run.folder, self.export_geneval) if f)} in {seconds:.1f} s.")
 
     def _complete(self) -> "Run":
@@ -52,7 +60,7 @@ class Eval(RunOptions):
 
         if self.limit is not None and self.limit < 1:
             raise SotoError(f"--limit must be at least 1, got {self.limit}.")
-        config = EvalConfig.parse(self.resolve().model_dump() | {"prompts": self.prompts, "limit": self.limit})
+        config = self.resolve(EvalConfig, prompts=self.prompts, limit=self.limit, samples=self.samples)
         display = progress_bar()
         # Ray prints its notices and the workers' output to stdout, which is for the result alone.
         with redirect_stdout(sys.stderr), ExitStack() as stack:
@@ -65,7 +73,9 @@ class Eval(RunOptions):
                 display.update(display.task_ids[0], completed=done)
 
             try:
-                return config.run(self.out, workers=self.workers, ray=self.ray, progress=show)
+                return config.run(
+                    self.out, workers=self.workers, ray=self.ray, export_geneval=self.export_geneval, progress=show
+                )
             except KeyboardInterrupt:
                 stack.close()
                 print("Stopped. Finished tasks are kept, and the same command resumes.")
@@ -73,25 +83,24 @@ class Eval(RunOptions):
 
 
 def _table(summary: "Summary") -> str:
-    rows = [["task", "prompts", "accuracy", "score", "spent", "seconds"]]
-    rows += [_row(tag, means) for tag, means in summary.by_tag.items()]
-    rows.append(_row("all prompts", summary))
+    from soto_env.reporting.tables import Table
+
+    optional = {"lenient accuracy": "lenient_accuracy", "judge score": "judge_score"}
+    fields = {"accuracy": "accuracy"} | {k: v for k, v in optional.items() if getattr(summary, v) is not None}
+    fields["score"] = "score"
+    rows = []
+    for name, means in [*summary.by_tag.items(), ("all prompts", summary)]:
+        cells = (_estimate(means, field) for field in fields.values())
+        rows.append([name, str(means.prompts), *cells, f"{means.spent:.1f}", f"{means.seconds:.1f}"])
     if summary.overall is not None and len(summary.by_tag) > 1:
-        rows.append(["mean of tasks", "", _estimate(summary.overall, summary.overall_interval), "", "", ""])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows)
+        overall = {"accuracy": "overall", "lenient_accuracy": "lenient_overall"}
+        cells = (_estimate(summary, overall[field]) if field in overall else "" for field in fields.values())
+        rows.append(["mean of tasks", "", *cells, "", ""])
+    return Table(["task", "prompts", *fields, "spent", "seconds"], rows).text()
 
 
-def _row(name: str, means: "Means") -> list[str]:
-    return [
-        name if name.isprintable() else repr(name),  # A tag must not steer the terminal.
-        str(means.prompts),
-        _estimate(means.accuracy, means.accuracy_interval),
-        _estimate(means.score, means.score_interval),
-        f"{means.spent:.1f}",
-        f"{means.seconds:.1f}",
-    ]
-
-
-def _estimate(mean: float | None, interval: "Interval | None") -> str:
-    return "-" if interval is None else f"{mean:.3f} [{interval[0]:.3f}, {interval[1]:.3f}]"
+def _estimate(means: "Means", field: str) -> str:
+    mean, interval = getattr(means, field), getattr(means, f"{field}_interval")
+    if mean is None:
+        return "-"
+    return f"{mean:.3f}" + (f" [{interval[0]:.3f}, {interval[1]:.3f}]" if interval else "")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from soto_agents.cli.options import flag
+from soto_agents.cli.options import Plugins, flag
 from soto_env.errors import SotoError
 
 MAX_IMAGES = 10_000
@@ -27,6 +27,7 @@ class Report:
     """The runs' world, if its files have moved."""
     device: Annotated[str | None, flag("DEVICE")] = None
     """Such as cpu or cuda:1. Default: the best one present."""
+    plugin: Plugins = ()
     out: Annotated[Path | None, flag("FILE")] = None
     """The page, or a folder for it. Default: report.html in the first DIR."""
 

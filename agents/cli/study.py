@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from soto_agents.cli.options import flag, progress_bar
+from soto_agents.cli.options import Assignments, Plugins, flag, progress_bar
 
 if TYPE_CHECKING:
     from soto_agents.studies.study import Study
@@ -30,6 +30,8 @@ class RunStudy:
     """Spread each run over this many workers, as in soto eval."""
     ray: Annotated[str | None, flag("ADDRESS")] = None
     """Spread each run over a Ray cluster, as in soto eval."""
+    set: Assignments = ()
+    plugin: Plugins = ()
     out: Annotated[Path | None, flag("DIR")] = None
     """The folder to write to, or to resume. Default: runs/studies/NAME."""
     dry_run: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
@@ -40,9 +42,10 @@ class RunStudy:
     def run(self) -> None:
         from soto_agents.studies.config import StudyConfig
         from soto_agents.studies.study import Study
+        from soto_env.settings import parse_assignments
 
         folder = self.out or Path("runs", "studies", Path(self.study).stem)
-        study = Study(StudyConfig.load(self.study), folder, self.limit, self.device)
+        study = Study(StudyConfig.load(self.study), folder, self.limit, self.device, parse_assignments(self.set))
         if self.dry_run:
             self._list(study)
         else:
@@ -50,7 +53,7 @@ class RunStudy:
 
     def _list(self, study: "Study") -> None:
         planned = study.plan()
-        budget = sum(cell.config.budget * count for cell, count in planned)
+        budget = sum(cell.config.budget * cell.config.samples * count for cell, count in planned)
         if self.json:
             runs = [{"name": cell.name, "folder": cell.folder, "prompts": count} for cell, count in planned]
             print(json.dumps({"runs": runs, "budget": budget}))

@@ -7,22 +7,19 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import PositiveInt
 
+from soto_agents.layers import Layer, combine
 from soto_agents.run_config import EvalConfig
 from soto_env.errors import SotoError
 from soto_env.evaluation.study_folder import Label, Labels, series_name, to_label
 from soto_env.settings import Settings, find_config, read_yaml
 
 MAX_RUNS = 10_000
-GROUPS = ("settings", "env", "extra_verifiers")  # These merge key by key. Any other setting is replaced whole.
 WITHIN_SERIES = ("budget", "seed")
-
-Layer = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ class StudyConfig(Settings):
         if self.references is None:
             return None
         try:
-            return EvalConfig.parse(_combine([self.references, overrides]))
+            return EvalConfig.parse(combine(self.references, overrides))
         except SotoError as error:
             raise SotoError(f"In 'references': {error}") from error
 
@@ -90,7 +87,7 @@ class StudyConfig(Settings):
             chosen = dict(zip(axes, picks, strict=True))
             labels = {name: label for name, label in chosen.items() if name not in WITHIN_SERIES}
             try:
-                configs = _each_budget(_combine([self.base, *(axes[name][chosen[name]] for name in order), overrides]))
+                configs = _each_budget(combine(self.base, *(axes[name][chosen[name]] for name in order), overrides))
             except SotoError as error:
                 raise SotoError(f"In {series_name(labels)!r}: {error}") from error
             # A variant with budgets of its own gives the same runs at each budget of the grid.
@@ -115,22 +112,3 @@ def _each_budget(settings: Layer) -> list[EvalConfig]:
     if isinstance(budgets, list) and budgets:
         return [EvalConfig.parse(settings | {"budget": budget}) for budget in budgets]
     return [EvalConfig.parse(settings)]
-
-
-def _combine(layers: list[Layer]) -> Layer:
-    """Merge layers, later ones winning, over the last `config` file that they name."""
-    merged: Layer = reduce(_merge, layers, {})
-    if (name := merged.pop("config", None)) is not None:
-        merged = _merge(read_yaml(find_config("agents", str(name))), merged)
-    return merged
-
-
-def _merge(below: Layer, above: Layer) -> Layer:
-    merged = dict(below)
-    for key, value in above.items():
-        group, dot, inner = str(key).partition(".")
-        if dot and group in GROUPS:
-            key, value = group, {inner: value}
-        both = key in GROUPS and isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both else value
-    return merged

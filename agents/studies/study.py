@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from soto_agents.layers import Layer
 from soto_agents.run_config import EvalConfig
 from soto_agents.studies.config import Cell, StudyConfig
 from soto_env.errors import SotoError
@@ -21,21 +22,22 @@ from soto_env.worlds.registry import forget_worlds
 REFERENCES = "references"
 
 StudyProgress = Callable[[str, int, int], object]
-"""Called with the name of the current run, and the numbers of finished tasks and of all tasks in the study."""
+"""Called with the name of the current run, and the numbers of finished searches and of all searches in the study."""
 
 
 @dataclass(frozen=True)
 class Study:
-    """A study in its folder. `limit` and `device` replace those of every run."""
+    """A study in its folder. `limit`, `device` and any other `settings` replace those of every run."""
 
     config: StudyConfig
     folder: Path
     limit: int | None = None
     device: str | None = None
+    settings: Layer = field(default_factory=dict)
 
     def plan(self) -> list[tuple[Cell, int]]:
         """Check every run's settings, writing nothing. Return the runs and their task counts."""
-        if references := self.config.reference_config(self._overrides):
+        if references := self.config.reference_config(self._flags):
             # The reference images may not exist yet, and their prompts stand in for them.
             cells = self.config.cells(self._overrides | references.model_dump(include={"prompts", "limit"}))
             return [(cell, _check(cell)) for cell in cells]
@@ -48,7 +50,7 @@ class Study:
         report = progress or (lambda name, done, total: None)
         self._check_folder()
         planned = self.plan()
-        if references := self.config.reference_config(self._overrides):
+        if references := self.config.reference_config(self._flags):
             if not (self.folder / INDEX).exists():
                 self._write_index([])
             prompts = _as_prompt_file(references.run(self.folder / REFERENCES, workers=workers, ray=ray))
@@ -56,7 +58,7 @@ class Study:
             planned = [(cell, _check(cell, self.folder)) for cell in cells]
         self._write_index([cell for cell, _ in planned])
 
-        before, total = 0, sum(count for _, count in planned)
+        before, total = 0, sum(count * cell.config.samples for cell, count in planned)
         planned.sort(key=lambda entry: entry[0].config.world)  # One world is in memory at a time.
         world = planned[0][0].config.world
         for cell, count in planned:
@@ -69,11 +71,16 @@ class Study:
 
             run = cell.config.run(self.folder / cell.folder, workers=workers, ray=ray, progress=advance)
             self._measure(run, cell.config)
-            before += count
+            before += count * cell.config.samples
         return write_results(self.folder)
 
     @property
-    def _overrides(self) -> dict[str, object]:
+    def _overrides(self) -> Layer:
+        return self.settings | self._flags
+
+    @property
+    def _flags(self) -> Layer:
+        """The overrides that also hold for the run of the references."""
         return {name: value for name, value in (("limit", self.limit), ("device", self.device)) if value is not None}
 
     def _check_folder(self) -> None:
@@ -120,13 +127,13 @@ def write_results(folder: Path) -> dict[str, list[Curve]]:
 def _check(cell: Cell, folder: Path | None = None) -> int:
     """Check a run's settings, also against what the study's `folder` holds, and return its number of tasks."""
     try:
-        manifest, _ = cell.config.plan()
+        plan = cell.config.plan()
     except SotoError as error:
         raise SotoError(f"In {cell.name!r}: {error}") from error
     if folder is not None:
-        with RunWriter(folder / cell.folder, manifest):
+        with RunWriter(folder / cell.folder, plan.manifest):
             pass
-    return manifest.tasks
+    return len(plan.tasks)
 
 
 def _as_prompt_file(run: Run) -> Path:

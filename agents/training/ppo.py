@@ -26,7 +26,8 @@ from soto_agents.training.checkpoints import CHECKPOINT, load_checkpoint, save_c
 from soto_agents.training.log import Log
 from soto_env.envs.sb3 import make_sb3_env
 from soto_env.errors import SotoError
-from soto_env.evaluation.runner import Evaluator, split_batches
+from soto_env.evaluation.batches import Batch, split_batches
+from soto_env.evaluation.runner import Evaluator
 from soto_env.evaluation.summary import summarize
 from soto_env.prompts.sets import load_tasks
 from soto_env.randomness import as_seeds, derive_seeds
@@ -204,10 +205,10 @@ class _Training:
             agent, budget = SearchPolicyAgent.open(self.folder), self.frontier.budget
         else:
             agent, budget = TokenPolicyAgent.open(self.folder, samples=1), MAX_BUDGET
-        evaluator = Evaluator(agent, self.simulator, budget, self.config.seed)
+        evaluator = Evaluator(agent, self.simulator, budget)
         evaluator.load(self.held_out)
         batches = split_batches(dict(enumerate(self.held_out)), self.simulator.world.config.max_rows, 1)
-        summary = summarize(finished.result for batch in batches for finished in evaluator.run(batch))
+        summary = summarize(done.result for tasks in batches for done in evaluator.run(Batch(tasks, self.config.seed)))
 
         now, flops, last = time.perf_counter(), self.rollouts.ledger.flops, self.curve[-1] if self.curve else {}
         point = {

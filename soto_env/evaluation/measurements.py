@@ -1,30 +1,34 @@
 """What a study measures on a finished run, free of charge. Each measurement is kept in the run's folder."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
+from typing import Any
 
 import numpy as np
-import torch
+from pydantic import Field
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.run_folder import Run
+from soto_env.evaluation.run_folder import Run, key_name
 from soto_env.evaluation.study_folder import Stored
+from soto_env.isolation import isolated
 from soto_env.search import Answer, Simulator
 from soto_env.search.scoring import Scorer
 
 LIKELIHOODS, PREFIXES = "likelihoods.json", "prefixes.json"
+COMMON_SAMPLER: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 0.0}
 
 
 class Likelihoods(Stored):
-    """Each answer's score under the `likelihood` verifier, by the task's index."""
+    """The mean log-probability of each answer's tokens, by its `key_name`.
 
-    scores: dict[int, float]
+    In version 1, each run measured it under its own sampler, so that runs could not be compared.
+    """
+
+    format_version: int = Field(2, ge=1, le=2)
+    scores: dict[str, float]
 
 
 class Foresight(Stored):
-    """How well prefixes' scores predict final scores, by the task's index and then for each of `lengths`.
+    """How well prefixes' scores predict final scores, by a result's `key_name` and then for each of `lengths`.
 
     A task whose samples all end with one score has nothing to predict, and is left out.
 
@@ -34,33 +38,26 @@ class Foresight(Stored):
     """
 
     lengths: tuple[int, ...]
-    correlation: dict[int, tuple[float, ...]]
-    gain: dict[int, tuple[float, ...]]
+    correlation: dict[str, tuple[float, ...]]
+    gain: dict[str, tuple[float, ...]]
 
 
+@isolated
 def measure_likelihoods(run: Run, world: str, device: str | None) -> None:
-    """Score the answers' tokens, by replaying their actions. An extra verifier only ever sees the image."""
-    if (run.folder / LIKELIHOODS).exists():
+    """Score the answers' tokens under the world's own prior and guidance, whichever sampler drew them."""
+    path = run.folder / LIKELIHOODS
+    if path.exists() and Likelihoods.read(path).format_version > 1:
         return
-    answers = {result.index: replace(run.answer(result), trace=()) for result in run.results()}
-
-    def kind(index: int) -> str:
-        return json.dumps([answers[index].settings, len(answers[index].actions)])
-
-    scores: dict[int, float] = {}
-    for _, group in groupby(sorted(answers, key=kind), kind):
-        alike = list(group)
-        simulator = simulator_of(answers[alike[0]], world, device, "likelihood")
-        for start in range(0, len(alike), simulator.micro_batch):
-            indices = alike[start : start + simulator.micro_batch]
-            state = simulator.start([answers[i].task for i in indices], [answers[i].seed for i in indices])
-            for actions in zip(*(answers[i].actions for i in indices), strict=True):
-                state = simulator.advance(state, actions)
-            scores.update(zip(indices, simulator.score(state).tolist(), strict=True))
-    Likelihoods(scores=scores).write(run.folder / LIKELIHOODS)
+    simulator, results = Simulator(world, "likelihood", device, **COMMON_SAMPLER), list(run.results())
+    scores: dict[str, float] = {}
+    for start in range(0, len(results), simulator.micro_batch):
+        part = results[start : start + simulator.micro_batch]
+        state = simulator.from_tokens(simulator.start([r.task for r in part]), [r.tokens for r in part])
+        scores.update(zip((key_name(r.key) for r in part), simulator.score(state).tolist(), strict=True))
+    Likelihoods(scores=scores).write(path)
 
 
-@torch.no_grad()
+@isolated
 def measure_foresight(run: Run, world: str, device: str | None, lengths: Sequence[int]) -> None:
     """Score the prefixes of a best-of-N run's samples, and compare the scores with the whole sequences'.
 
@@ -72,7 +69,7 @@ def measure_foresight(run: Run, world: str, device: str | None, lengths: Sequenc
         return
     correlation, gain = {}, {}
     for result in run.results():
-        answer = run.answer(result)
+        answer, name = run.answer(result), key_name(result.key)
         simulator = simulator_of(answer, world, device, run.manifest.config["verifier"])
         samples = [node.tokens for node in answer.trace]
         if max(lengths) > len(answer.tokens):
@@ -82,8 +79,8 @@ def measure_foresight(run: Run, world: str, device: str | None, lengths: Sequenc
             for length in {*lengths, len(answer.tokens)}
         }
         if np.ptp(final := scores[len(answer.tokens)]) > 0:
-            correlation[result.index] = tuple(rank_correlation(scores[length], final) for length in lengths)
-            gain[result.index] = tuple(share_of_gain(scores[length], final) for length in lengths)
+            correlation[name] = tuple(rank_correlation(scores[length], final) for length in lengths)
+            gain[name] = tuple(share_of_gain(scores[length], final) for length in lengths)
     Foresight(lengths=tuple(lengths), correlation=correlation, gain=gain).write(path)
 
 

@@ -36,7 +36,8 @@ def digest_tasks(tasks: Mapping[int, Task]) -> str:
     digest = hashlib.sha256()
     for index, task in tasks.items():
         record, reference = task.record and asdict(task.record), task.reference and contents(task.reference)
-        digest.update(json.dumps([index, task.prompt, tag_of(task), record, reference]).encode())
+        questions = map(asdict, task.questions)
+        digest.update(json.dumps([index, task.prompt, tag_of(task), record, reference, *questions]).encode())
     return digest.hexdigest()
 
 

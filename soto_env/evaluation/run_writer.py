@@ -12,6 +12,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from soto_env.errors import SotoError
+from soto_env.evaluation.batches import Key
 from soto_env.evaluation.run_folder import (
     FORMAT_VERSION,
     IMAGES,
@@ -43,12 +44,12 @@ class RunWriter:
     """The one writer of a folder, for the length of a `with` block. It creates nothing before `start`.
 
     Attributes:
-        done: The indices of the finished tasks.
+        done: The keys of the finished searches.
     """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.run = Run(folder, manifest)
-        self.done: set[int] = set()
+        self.done: set[Key] = set()
         self._lock = FileLock(folder / LOCK, timeout=0)  # The system frees it when its holder dies.
 
     def __enter__(self) -> Self:
@@ -84,12 +85,12 @@ class RunWriter:
         with self._writing(), (folder / RESULTS).open("ab") as lines:
             for finished in batch:
                 result = finished.result
-                if result.index not in self.done:
+                if result.key not in self.done:
                     (folder / result.image).write_bytes(finished.png)
-                    (folder / tree_path(result.index)).write_bytes(finished.tree)
+                    (folder / tree_path(result.key)).write_bytes(finished.tree)
                     lines.write(result.model_dump_json().encode() + b"\n")
                     lines.flush()
-                    self.done.add(result.index)
+                    self.done.add(result.key)
             os.fsync(lines.fileno())
 
     def finish(self) -> Run:
@@ -104,15 +105,15 @@ class RunWriter:
         """Find the finished tasks, and leave one line for each, in order. A line whose files are gone is dropped."""
         folder, starts, count, end = self.run.folder, {}, 0, 0
         for line, result in self.run.lines():
-            if _has_content(folder / result.image) and _has_content(folder / tree_path(result.index)):
-                starts[result.index] = end
+            if _has_content(folder / result.image) and _has_content(folder / tree_path(result.key)):
+                starts[result.key] = end
             count, end = count + 1, end + len(line)
         self.done = set(starts)
         with (folder / RESULTS).open("a+b") as file:
             if file.tell() > end:
                 file.truncate(end)
         if len(starts) < count or list(starts) != sorted(starts):
-            write_whole(folder / RESULTS, _lines_at(folder / RESULTS, [starts[index] for index in sorted(starts)]))
+            write_whole(folder / RESULTS, _lines_at(folder / RESULTS, [starts[key] for key in sorted(starts)]))
 
     def _acquire(self) -> None:
         try:
@@ -128,6 +129,11 @@ class RunWriter:
                     raise SotoError(f"{folder} holds {name}, but is not a run. Choose another folder.")
             return
         stored = Run.open(folder).manifest
+        if stored.format_version < FORMAT_VERSION:
+            raise SotoError(
+                f"{folder} holds a run of an earlier release, which counted budgets differently, so it cannot be "
+                "continued. `soto report` and `soto compare` still read it. Nothing was changed. Choose another folder."
+            )
         if changes := list(islice(_differences(identity(stored), identity(wanted)), 3)):
             raise SotoError(f"{folder} holds a run with different settings: {'; '.join(changes)}. {ELSEWHERE}")
         if network := changed_model(stored.models, wanted.models):
@@ -148,7 +154,7 @@ def identity(manifest: Manifest) -> dict[str, Any]:
     # The resolved settings cover these, so naming a default is the same as leaving it out.
     config = {key: value for key, value in config.items() if key not in ("verifier", "settings", "env")}
     resolved = {f"{key} settings": value for key, value in manifest.resolved.items()}
-    return config | resolved | {"number of prompts": manifest.tasks, "digest of the prompts": manifest.tasks_sha256}
+    return config | resolved | {"number of results": manifest.tasks, "digest of the prompts": manifest.tasks_sha256}
 
 
 def changed_model(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:

@@ -5,11 +5,12 @@ runs/SERIES/BUDGET-SEED/    A run's folder, with the study's own measurements be
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
@@ -17,6 +18,9 @@ from soto_env.errors import SotoError
 from soto_env.evaluation.run_folder import MANIFEST, Result, Run
 from soto_env.files import write_whole
 from soto_env.settings import Settings
+
+if TYPE_CHECKING:
+    import pandas
 
 INDEX = "study.json"
 
@@ -27,7 +31,7 @@ Labels = dict[str, Label]
 class Stored(Settings):
     """The contents of a JSON file."""
 
-    format_version: Literal[1] = 1
+    format_version: int = Field(1, ge=1, le=1)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -61,7 +65,7 @@ class LabelledRun:
 
     @cached_property
     def results(self) -> list[Result]:
-        return sorted(self.run.results(), key=lambda result: result.index)
+        return sorted(self.run.results(), key=lambda result: result.key)
 
     @property
     def series(self) -> str:
@@ -114,6 +118,27 @@ def gather_runs(folders: Sequence[Path]) -> list[LabelledRun]:
     return gathered
 
 
+def to_pandas(*folders: str | Path) -> "pandas.DataFrame":
+    """Return the rows of `Run.to_pandas` for every run in some folders: of runs, of studies, or above those.
+
+    The first columns tell the runs apart: `series`, a column for each of its labels, `budget`, `run_seed` and `run`.
+    """
+    import pandas
+
+    frames = []
+    for run in gather_runs([Path(folder) for folder in folders]):
+        results = run.run.to_pandas()
+        place = {"series": run.series, "budget": run.budget, "run_seed": run.seed, "run": str(run.run.folder)}
+        labels = label_columns(run.labels, [*place, *results])
+        frames.append(pandas.DataFrame({"series": run.series} | labels | place, index=results.index).join(results))
+    return pandas.concat(frames, ignore_index=True)
+
+
+def label_columns(labels: Labels, taken: Collection[str]) -> Labels:
+    """Return labels under names that differ from a table's other columns."""
+    return {f"{name} label" if name in taken else name: label for name, label in labels.items()}
+
+
 def _runs_and_studies(folder: Path) -> Iterator[Path]:
     if (folder / INDEX).is_file() or (folder / MANIFEST).is_file():
         yield folder
@@ -135,8 +160,9 @@ def _label_runs(runs: Sequence[Run]) -> list[LabelledRun]:
     # Runs are only pooled if they ask the same of the same models, each under a seed of its own.
     series = by_series(labelled)
     for runs_of_series in series:
-        asked = {json.dumps([r.run.manifest.resolved, r.run.manifest.tasks_sha256]) for r in runs_of_series}
-        weights = {item for r in runs_of_series for item in r.run.manifest.models.items()}
+        manifests = [r.run.manifest for r in runs_of_series]
+        asked = {json.dumps([m.resolved, m.tasks_sha256, m.judge]) for m in manifests}
+        weights = {item for m in manifests for item in m.models.items()}
         repeats = len({(r.budget, r.seed) for r in runs_of_series}) < len(runs_of_series)
         if len(asked) > 1 or len(weights) > len(dict(weights)) or repeats:
             runs_of_series[:] = [LabelledRun(r.labels | {"folder": str(r.run.folder)}, r.run) for r in runs_of_series]
@@ -149,6 +175,11 @@ def by_series(runs: Sequence[LabelledRun]) -> list[list[LabelledRun]]:
     for run in runs:
         groups.setdefault(tuple(run.labels.items()), []).append(run)
     return [sorted(group, key=lambda run: (run.budget, run.seed)) for group in groups.values()]
+
+
+def by_budget(series: Sequence[LabelledRun]) -> list[list[LabelledRun]]:
+    """Split a series into the runs of each budget."""
+    return [list(seeds) for _, seeds in groupby(series, lambda run: run.budget)]
 
 
 def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,39 +1,45 @@
-"""Means over a run's results, with bootstrap intervals."""
+"""Means over a run's results, with their intervals."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from soto_env.evaluation.intervals import Estimate, Interval, estimate_mean, estimate_rate
+from soto_env.randomness import prompt_key
 
 if TYPE_CHECKING:
     from soto_env.evaluation.run_folder import Result
 
-RESAMPLES = 2000
-Interval = tuple[float, float]
-
 
 @dataclass(frozen=True)
 class Means:
-    """Figures for a group of tasks. Intervals hold 95% of the means of resampled prompts.
+    """Figures for a group of results, with 95% intervals. A mean of no results is None.
 
     Attributes:
-        prompts: How many tasks there are. With none, the means are None.
-        judged: How many have a verdict.
-        accuracy: The share of those that are correct.
-        spent: The mean cost, in units of budget.
-        seconds: The search time, summed over tasks and so over workers.
+        prompts: How many tasks have a result.
+        images: How many results there are: one for each sample of each task.
+        judged: How many of those have a verdict.
+        accuracy: The share of the verdicts that are correct.
+        lenient_accuracy: That share under GenEval's own rules, if the judge is stricter than they are.
+        judge_score: The mean grade, if the judge gives grades.
+        spent: The mean cost of a search, in units of budget.
+        seconds: The search time, summed over results and so over workers.
         extra_scores: The mean under each extra verifier.
     """
 
     prompts: int
+    images: int
     score: float | None
     score_interval: Interval | None
     judged: int
     accuracy: float | None
     accuracy_interval: Interval | None
+    lenient_accuracy: float | None
+    lenient_accuracy_interval: Interval | None
+    judge_score: float | None
+    judge_score_interval: Interval | None
     spent: float | None
     seconds: float
     extra_scores: dict[str, float]
@@ -45,69 +51,80 @@ class Summary(Means):
 
     Attributes:
         overall: GenEval's overall score: the mean of the tags' accuracies, whatever their sizes.
+        lenient_overall: The same for `lenient_accuracy`.
+        rescored: How many answers did not have the score that their agent claimed.
         by_tag: The figures for each tag, in order of first appearance.
     """
 
     overall: float | None
     overall_interval: Interval | None
+    lenient_overall: float | None
+    lenient_overall_interval: Interval | None
+    rescored: int
     by_tag: dict[str, Means]
-
-
-def summarize(results: Iterable["Result"]) -> Summary:
-    """Summarize results. Their order makes no difference."""
-    # Without their text and tokens, the results of a long run take little memory.
-    rows = [_Row(r.index, r.tag, r.score, r.correct, r.spent, r.seconds, r.extra_scores or None) for r in results]
-    rows.sort(key=lambda row: row.index)
-    groups = defaultdict(list)
-    for row in rows:
-        if row.tag is not None:
-            groups[row.tag].append(row)
-    overall, interval = estimate(*map(_marks, groups.values()))
-    by_tag = {tag: _means(group) for tag, group in groups.items()}
-    return Summary(**vars(_means(rows)), overall=overall, overall_interval=interval, by_tag=by_tag)
-
-
-def estimate(*groups: Sequence[float]) -> tuple[float | None, Interval | None]:
-    """Return the mean of the groups' means, and its 95% percentile interval from resampling within each group."""
-    samples = [np.asarray(group, dtype=float) for group in groups if len(group)]
-    if not samples:
-        return None, None
-    rng = np.random.default_rng(0)
-    means = np.mean([_resampled_means(values, rng) for values in samples], axis=0)
-    low, high = np.quantile(means, [0.025, 0.975]).tolist()
-    return fmean(map(fmean, samples)), (low, high)
 
 
 @dataclass(frozen=True, slots=True)
 class _Row:
+    """A result without its text and tokens, so that those of a long run take little memory."""
+
     index: int
+    sample: int
     tag: str | None
     score: float
+    claimed_score: float | None
     correct: bool | None
+    lenient: bool | None
+    judge_score: float | None
     spent: float
     seconds: float
     extra_scores: dict[str, float] | None
+    prompt: int
+
+    @classmethod
+    def of(cls, result: "Result") -> "_Row":
+        fields = {name: getattr(result, name) for name in cls.__slots__}
+        return cls(**fields | {"extra_scores": result.extra_scores or None, "prompt": prompt_key(result.prompt)})
 
 
-def _marks(rows: Sequence[_Row]) -> list[bool]:
-    return [row.correct for row in rows if row.correct is not None]
+def summarize(results: Iterable["Result"]) -> Summary:
+    """Summarize results. Their order makes no difference."""
+    rows = sorted(map(_Row.of, results), key=lambda row: (row.index, row.sample))
+    tagged, groups = [row for row in rows if row.tag is not None], defaultdict(list)
+    for row in tagged:
+        groups[row.tag].append(row)
+    return Summary(
+        **vars(_means(rows)),
+        **_figure("overall", estimate_rate, tagged, "correct", by_tag=True),
+        **_figure("lenient_overall", estimate_rate, tagged, "lenient", by_tag=True),
+        rescored=sum(row.claimed_score is not None for row in rows),
+        by_tag={str(tag): _means(group) for tag, group in groups.items()},
+    )
 
 
 def _means(rows: Sequence[_Row]) -> Means:
-    marks = _marks(rows)
     extras = [row.extra_scores for row in rows if row.extra_scores]
     return Means(
-        len(rows),
-        *estimate([row.score for row in rows]),
-        len(marks),
-        *estimate(marks),
+        prompts=len({row.index for row in rows}),
+        images=len(rows),
+        judged=sum(row.correct is not None for row in rows),
+        **_figure("score", estimate_mean, rows, "score"),
+        **_figure("accuracy", estimate_rate, rows, "correct"),
+        **_figure("lenient_accuracy", estimate_rate, rows, "lenient"),
+        **_figure("judge_score", estimate_mean, rows, "judge_score"),
         spent=fmean(row.spent for row in rows) if rows else None,
         seconds=sum(row.seconds for row in rows),
         extra_scores={name: fmean(scores[name] for scores in extras) for name in extras[0]} if extras else {},
     )
 
 
-def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return [RESAMPLES] means, drawn a few at a time so that memory stays small."""
-    blocks = np.array_split(np.arange(RESAMPLES), min(RESAMPLES, len(values) // 100 + 1))
-    return np.concatenate([rng.choice(values, (len(block), len(values))).mean(1) for block in blocks])
+def _figure(
+    name: str, estimator: Callable[..., Estimate], rows: Sequence[_Row], field: str, by_tag: bool = False
+) -> dict[str, Any]:
+    """Return a field's mean under `name`, and its interval. `by_tag` gives each tag the same weight."""
+    if not (rows := [row for row in rows if getattr(row, field) is not None]):
+        return {name: None, f"{name}_interval": None}
+    sizes = Counter(row.tag for row in rows)
+    weights = [1 / sizes[row.tag] for row in rows] if by_tag else None
+    estimate = estimator([getattr(row, field) for row in rows], [row.prompt for row in rows], weights)
+    return {name: estimate.value, f"{name}_interval": estimate.interval}

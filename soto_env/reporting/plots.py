@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
-from soto_env.reporting.series import ACCURACY, CORRELATION, GAIN, SCORE, Curve, measured
+from soto_env.reporting.series import ACCURACY, CORRELATION, GAIN, LENIENT, RATES, SCORE, Curve, measured
 
 PLOTS = ("prefixes", ACCURACY, SCORE, "other-scores", "cross-scores")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b", "#7b8190", "#6a3d9a")
@@ -31,7 +31,7 @@ def draw_plots(scaling: Sequence[Curve], foresight: Sequence[Curve]) -> dict[str
     if foresight:
         figures["prefixes"] = _lines(foresight, [("length", CORRELATION), ("length", GAIN)])
     names = measured(scaling)
-    others = [name for name in names if name not in (ACCURACY, SCORE)]
+    others = [name for name in names if name not in (*RATES, SCORE)]
     if any(len(curve.points) > 1 for curve in scaling) or (len(scaling) > 1 and not foresight):
         one_scale = len({curve.verifier for curve in scaling}) == 1
         groups = {ACCURACY: [ACCURACY] * (ACCURACY in names), SCORE: [SCORE] * one_scale, "other-scores": others}
@@ -39,7 +39,7 @@ def draw_plots(scaling: Sequence[Curve], foresight: Sequence[Curve]) -> dict[str
             if group:
                 figures[title] = _lines(scaling, [(x, y) for y in group for x in ("spent", "seconds")])
     if others and len(scaling) > 1:
-        figures["cross-scores"] = _heat_map(scaling, [name for name in names if name != SCORE])
+        figures["cross-scores"] = _heat_map(scaling, [name for name in names if name not in (SCORE, LENIENT)])
     return {name: _png(figure) for name, figure in figures.items()}
 
 
@@ -53,9 +53,9 @@ def _lines(curves: Sequence[Curve], panels: Sequence[tuple[str, str]]) -> Figure
             if points := [point for point in curve.points if y in point.means]:
                 # Under a verifier of tokens a plain sample costs 0, which has no place on a log axis.
                 xs = [max(point.place[x], 1 if x == "spent" else 1e-6) for point in points]
-                values, lows, highs = zip(
-                    *((m.value, m.low, m.high) for m in (p.means[y] for p in points)), strict=True
-                )
+                means = [point.means[y] for point in points]
+                values = [mean.value for mean in means]
+                lows, highs = zip(*(mean.interval or (mean.value, mean.value) for mean in means), strict=True)
                 axes.plot(xs, values, **style)
                 axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=3)
         _dress(axes, x, y)

@@ -15,10 +15,11 @@ from soto_env.errors import SotoError
 from soto_env.evaluation.measurements import simulator_of
 from soto_env.evaluation.run_folder import Result
 from soto_env.evaluation.study_folder import INDEX, LabelledRun, StudyIndex, by_series, gather_runs
+from soto_env.reporting.comparison import compare, pair_series
 from soto_env.reporting.plots import draw_plots
 from soto_env.reporting.search_tree import lay_out
 from soto_env.reporting.series import foresight_curves, scaling_curves
-from soto_env.reporting.tables import curve_table
+from soto_env.reporting.tables import COMPARISON_NOTE, comparison_table, curve_table, skipped_notes
 
 BUNDLED_WORLDS = ("sprites", "sprites-grid")
 MAX_RUNS_SHOWN = 6  # With more, each series shows one.
@@ -55,6 +56,8 @@ def render_report(folders: Sequence[Path], options: ReportOptions) -> str:
         raise SotoError(f"No run has finished task {options.task}. The finished tasks are {some}")
     study = StudyIndex.read(folders[0] / INDEX) if len(folders) == 1 and (folders[0] / INDEX).is_file() else None
     scaling, foresight = scaling_curves(runs), foresight_curves(runs)
+    comparisons = compare(pair_series(runs))
+    compared = [comparison for comparison in comparisons if comparison.differences]
 
     pages = Environment(loader=PackageLoader(__package__, "page"), autoescape=True, undefined=StrictUndefined)
     pages.trim_blocks = pages.lstrip_blocks = True
@@ -66,6 +69,8 @@ def render_report(folders: Sequence[Path], options: ReportOptions) -> str:
         judges=list(dict.fromkeys(run.run.manifest.judge for run in runs if run.run.manifest.judge)),
         unfinished=sum(len(run.results) < run.run.manifest.tasks for run in runs),
         tables=[curve_table(curves) for curves in (foresight, scaling) if curves],
+        comparison=comparison_table(compared) if compared else None,
+        comparison_notes=[COMPARISON_NOTE, *skipped_notes(comparisons)],
         plots={name: _uri("png", png) for name, png in draw_plots(scaling, foresight).items()},
         sections=[_section(run, options) for run in shown],
     )

@@ -2,25 +2,23 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from statistics import fmean
 
+from soto_env.evaluation.intervals import Estimate, estimate_mean, estimate_rate
 from soto_env.evaluation.measurements import LIKELIHOODS, PREFIXES, Foresight, Likelihoods
-from soto_env.evaluation.study_folder import LabelledRun, Labels, by_series, series_name
-from soto_env.evaluation.summary import estimate
+from soto_env.evaluation.run_folder import Result, key_name
+from soto_env.evaluation.study_folder import LabelledRun, Labels, by_budget, by_series, series_name
+from soto_env.randomness import prompt_key
 
-ACCURACY, SCORE, CORRELATION, GAIN = "accuracy", "score", "rank correlation", "share of the gain"
+ACCURACY, LENIENT, JUDGE_SCORE, SCORE = "accuracy", "lenient accuracy", "judge score", "score"
+CORRELATION, GAIN = "rank correlation", "share of the gain"
+RATES = (ACCURACY, LENIENT)
+JUDGED = (*RATES, JUDGE_SCORE)
 
-
-@dataclass(frozen=True)
-class Mean:
-    """A mean with its 95% interval. A prompt's seeds are averaged first, and then the prompts are resampled."""
-
-    value: float
-    low: float
-    high: float
+Figures = tuple[Result, dict[str, float]]
+"""A result, and what was measured on it by name."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Point:
     """
 
     place: dict[str, float]
-    means: dict[str, Mean]
+    means: dict[str, Estimate]
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,7 @@ class Curve:
 
 def scaling_curves(runs: Sequence[LabelledRun]) -> list[Curve]:
     """Return a curve for each series, with a point for each budget."""
-    return [
-        _curve(series, [_scaling_point(list(seeds)) for _, seeds in groupby(series, lambda run: run.budget)])
-        for series in by_series(runs)
-    ]
+    return [_curve(series, [_scaling_point(seeds) for seeds in by_budget(series)]) for series in by_series(runs)]
 
 
 def foresight_curves(runs: Sequence[LabelledRun]) -> list[Curve]:
@@ -62,25 +57,28 @@ def foresight_curves(runs: Sequence[LabelledRun]) -> list[Curve]:
     curves = []
     for series in by_series([run for run in runs if (run.run.folder / PREFIXES).exists()]):
         by_length = defaultdict(list)
-        for stored in (Foresight.read(run.run.folder / PREFIXES) for run in series):
-            for index, correlations in stored.correlation.items():
-                for length, correlation, gain in zip(stored.lengths, correlations, stored.gain[index], strict=True):
-                    by_length[length].append((index, {CORRELATION: correlation, GAIN: gain}))
+        for run in series:
+            stored = Foresight.read(run.run.folder / PREFIXES)
+            for result in run.results:
+                name = key_name(result.key)
+                measures = stored.correlation.get(name, ()), stored.gain.get(name, ())
+                for length, correlation, gain in zip(stored.lengths, *measures, strict=False):
+                    by_length[length].append((result, {CORRELATION: correlation, GAIN: gain}))
         if points := [Point({"length": length}, _means(rows)) for length, rows in sorted(by_length.items())]:
             curves.append(_curve(series, points))
     return curves
 
 
-def task_figures(run: LabelledRun) -> dict[int, dict[str, float]]:
-    """Return what is known of each task, by its index: the verdict as 0 or 1, its score, and the other verifiers'."""
+def task_figures(run: LabelledRun) -> Iterator[Figures]:
+    """Yield what is known of each result: the verdicts as 0 or 1, its score, and the other verifiers' scores."""
     path = run.run.folder / LIKELIHOODS
-    likelihoods = Likelihoods.read(path).scores if path.exists() else {}
-    figures = {}
+    likelihoods = Likelihoods.read(path) if path.exists() else Likelihoods(scores={})
+    likelihood = "likelihood" if likelihoods.format_version > 1 else "likelihood under its own sampler"
     for result in run.results:
-        others = result.extra_scores | {"likelihood": likelihoods.get(result.index)}
-        known = {ACCURACY: result.correct, SCORE: result.score} | {f"by {name}": x for name, x in others.items()}
-        figures[result.index] = {name: float(value) for name, value in known.items() if value is not None}
-    return figures
+        others = {likelihood: likelihoods.scores.get(key_name(result.key))} | result.extra_scores
+        known = {ACCURACY: result.correct, LENIENT: result.lenient, JUDGE_SCORE: result.judge_score}
+        figures = known | {SCORE: result.score} | {f"by {name}": score for name, score in others.items()}
+        yield result, {name: float(value) for name, value in figures.items() if value is not None}
 
 
 def measured(curves: Sequence[Curve]) -> list[str]:
@@ -101,17 +99,15 @@ def _scaling_point(seeds: Sequence[LabelledRun]) -> Point:
         "prompts": len({result.index for result in results}),
         "seeds": len(seeds),
     }
-    return Point(place, _means(row for run in seeds for row in task_figures(run).items()))
+    return Point(place, _means(row for run in seeds for row in task_figures(run)))
 
 
-def _means(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, Mean]:
-    values: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for index, figures in rows:
+def _means(rows: Iterable[Figures]) -> dict[str, Estimate]:
+    """Pool seeds and samples. The intervals allow for their sharing prompts."""
+    columns: dict[str, tuple[list[float], list[int]]] = defaultdict(lambda: ([], []))
+    for result, figures in rows:
+        prompt = prompt_key(result.prompt)
         for name, value in figures.items():
-            values[name][index].append(value)
-    means = {}
-    for name, by_prompt in values.items():
-        mean, interval = estimate([fmean(seeds) for seeds in by_prompt.values()])
-        assert mean is not None and interval is not None
-        means[name] = Mean(mean, *interval)
-    return means
+            columns[name][0].append(value)
+            columns[name][1].append(prompt)
+    return {name: (estimate_rate if name in RATES else estimate_mean)(*column) for name, column in columns.items()}

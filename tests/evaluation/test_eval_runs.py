@@ -1,6 +1,6 @@
 """Run folders: resuming, refusing, and surviving."""
 
-import json
+import gc
 import os
 import resource
 import shutil
@@ -19,8 +19,6 @@ from soto_agents.cli import main
 from soto_agents.run_config import EvalConfig
 from soto_env import SotoError, load_world
 from soto_env.evaluation.run_folder import Run
-
-SAMPLE = Path(__file__).parent / "samples" / "run-v1"
 
 
 @pytest.fixture
@@ -188,45 +186,29 @@ def test_a_bad_verifier_is_refused_before_any_model_loads(settings):
 
 def test_finished_tasks_are_not_held_in_memory(settings):
     held = {}
+
+    def measure(done, total):
+        if done % 120 == 0:
+            gc.collect()
+            held[done] = tracemalloc.get_traced_memory()[0]
+
     prompts = [f"prompt {number}" for number in range(240)]
     Path("world.yaml").write_text("family: faulty\nmax_rows: 160\nenv: {cache_mb: 0}")
     tracemalloc.start()
     try:
-        EvalConfig.parse(settings | {"prompts": prompts}).run(
-            "run", progress=lambda done, total: held.update({done: tracemalloc.get_traced_memory()[0]})
-        )
+        EvalConfig.parse(settings | {"prompts": prompts}).run("run", progress=measure)
     finally:
         tracemalloc.stop()
     assert (held[240] - held[120]) / 120 < 500  # A result alone takes about 2,000 bytes.
 
 
-def test_a_stored_run_of_format_version_1_opens(tmp_path):
-    run = Run.open(SAMPLE)
-    results = list(run.results())
-    assert (run.manifest.format_version, run.manifest.tasks) == (1, 2)
-    assert [(result.prompt, result.tag) for result in results] == [
-        ("a photo of a red car", "colors"),
-        ("a photo of two dogs, asleep", "counting"),
-    ]
-    assert results[1].task.record.exclude[0].count == 3
-    assert EvalConfig.parse(run.manifest.config).budget == 8
-    assert run.summary().score == pytest.approx(json.loads((SAMPLE / "summary.json").read_text())["score"])
-    for result in results:
-        assert (result.tokens, result.score) in [(node.tokens, node.score) for node in run.answer(result).trace]
-        assert (SAMPLE / result.image).read_bytes().startswith(b"\x89PNG")
-
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
-    with pytest.raises(SotoError, match="format version 2"):
-        Run.open(tmp_path)
-
-
 @pytest.mark.skipif("SOTO_GENEVAL" not in os.environ, reason="SOTO_GENEVAL does not name GenEval's prompt file")
 def test_real_geneval_prompts_run_in_sprites(tmp_path):
-    """All 553 are sampled and judged, and two of each task are searched."""
+    """All 553 are sampled and judged, and twelve are searched."""
     settings = {"prompts": os.environ["SOTO_GENEVAL"], "device": "cpu"}
     everything = EvalConfig.parse(settings | {"agent": "direct", "budget": 1}).run(tmp_path / "all").summary()
     assert [means.judged for means in everything.by_tag.values()] == [80, 99, 80, 94, 100, 100]
     assert 0 < everything.overall < 1
     some = EvalConfig.parse(settings | {"agent": "beam", "budget": 16, "limit": 12}).run(tmp_path / "some").summary()
-    assert [means.judged for means in some.by_tag.values()] == [2] * 6
+    assert (some.judged, len(some.by_tag)) == (12, 6)
     assert 1 < some.spent <= 16

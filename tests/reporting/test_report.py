@@ -6,9 +6,11 @@ from html import unescape
 from pathlib import Path
 
 import pytest
+from toy_world import ToyVerifier
 
 from soto_agents.run_config import EvalConfig
 from soto_env.evaluation.study_folder import gather_runs
+from soto_env.protocols import Feedback
 from soto_env.reporting import search_tree
 
 NASTY = '</p><script>document.title="run"</script><img src=x onerror=alert(1)> {{ 7*7 }} &amp; ' + "w" * 300
@@ -73,6 +75,25 @@ def test_chromium_shows_every_image_and_prompts_as_text(soto, tmp_path):
     }
 
 
+def test_a_verifiers_feedback_is_shown_as_text_and_boxes(soto, monkeypatch):
+    parts = (Feedback("<b>a car", 0.9, (0.1, 0.2, 0.5, 1.0)), Feedback("it is red", 0.25))
+
+    def explain(self, images, tasks):
+        return self.score(images, tasks), [parts] * len(tasks)
+
+    monkeypatch.setattr(ToyVerifier, "explain", explain, raising=False)
+    (result,) = evaluate("one", prompts=["a red car"]).results()
+    assert result.feedback == parts
+    shutil.rmtree("toy")
+    assert soto("report", "one")[0] == 0
+    page = Path("one/report.html").read_text()
+    assert set(re.findall(r'class="box (\w+)".*inset: (.*?)"', page)) == {("met", "20.0% 50.0% 0.0% 10.0%")}
+    assert re.findall(r'<li class="(\w+)">.*auto">(.*)</span><i>(.*)</i>', page)[:2] == [
+        ("met", "&lt;b&gt;a car", "0.90"),
+        ("unmet", "it is red", "0.25"),
+    ]
+
+
 def test_runs_are_pooled_only_over_budgets_and_seeds(soto):
     evaluate("a/1", budget=1)
     evaluate("a/2", budget=2, seed=1)
@@ -87,7 +108,12 @@ def test_a_study_shows_one_run_of_each_series(study, soto, no_plots):
     assert soto("report", "out", "--images", "0")[0] == 0
     page = Path("out/report.html").read_text()
     assert "<h1>&lt;My&gt; study</h1>" in page
-    assert re.findall("<h2>(.*)</h2>", page) == ["Results", "best-of-n, budget 4, seed 0", "beam, budget 4, seed 0"]
+    assert re.findall("<h2>(.*)</h2>", page) == [
+        "Results",
+        "Paired differences",
+        "best-of-n, budget 4, seed 0",
+        "beam, budget 4, seed 0",
+    ]
     assert "<figure" not in page
 
 

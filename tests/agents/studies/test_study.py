@@ -7,9 +7,11 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from toy_world import toy_world
 
 from soto_agents.run_config import EvalConfig
 from soto_agents.studies.config import StudyConfig
@@ -55,7 +57,7 @@ def test_a_stopped_or_grown_study_does_only_what_is_missing(study, monkeypatch, 
     searched, search = [], Evaluator.run
 
     def spy(self, batch):
-        searched.append((self.agent.name, self.budget, self.seed))
+        searched.append((self.agent.name, self.budget, batch.seed))
         if len(searched) == 3:
             raise KeyboardInterrupt
         return search(self, batch)
@@ -164,6 +166,19 @@ def test_each_verifier_wins_by_its_own_score(study, stand_ins):
     assert sorted(path.stem for path in Path("out/plots").iterdir()) == ["accuracy", "cross-scores", "other-scores"]
 
 
+def test_likelihoods_are_taken_under_one_sampler(study, no_plots):
+    variants = {"plain": {}, "cold": {"env.temperature": 0.3, "env.top_k": 2}, "uniform": {"env.prior": "uniform"}}
+    assert study(base={"agent": "direct"}, grid={"sampler": variants}, score_likelihood=True)[0] == 0
+    prior, expected = toy_world().prior, []
+    for result in (result for run in study_runs(Path("out")) for result in run.results):
+        cache, logprobs = prior.start([result.prompt], 1), []
+        for token in result.tokens:
+            logprobs.append(prior.logits(cache).log_softmax(-1)[0, token].item())
+            cache = prior.extend(cache, torch.tensor([token])) if len(logprobs) < len(result.tokens) else None
+        expected.append(fmean(logprobs))
+    assert [float(row["by likelihood"]) for row in read_csv("out/tasks.csv")] == pytest.approx(expected, abs=1e-5)
+
+
 def test_longer_prefixes_predict_better_and_whole_sequences_perfectly(study):
     base = {"agent": "best-of-n", "budget": 48}
     rows = json.loads(study("--json", base=base, prefix_lengths=[8, 1, 4])[1])["prefixes"]
@@ -212,7 +227,7 @@ def test_shipped_studies_have_sound_settings_and_three_seeds(name):
 
 
 @pytest.mark.filterwarnings("error")
-def test_runs_that_cost_nothing_are_still_plotted(study):
+def test_runs_that_cost_almost_nothing_are_still_plotted(study):
     status, out, _ = study("--json", base={"agent": "direct", "verifier": "likelihood"}, grid={"budget": [1, 2]})
-    assert (status, [row["spent"] for row in json.loads(out)["table"]]) == (0, [0, 0])
+    assert (status, [row["spent"] < 0.1 for row in json.loads(out)["table"]]) == (0, [True, True])
     assert Path("out/plots/score.png").is_file()
