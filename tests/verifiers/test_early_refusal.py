@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 from toy_world import ToyWorld
 
+from soto_agents.run_config import EvalConfig
 from soto_env import SotoError
 
 ENSEMBLE = "rank(clip + image-reward + dino)"
@@ -20,6 +21,12 @@ def test_by_a_command(soto, tmp_path, command):
     (tmp_path / "prompts.txt").write_text("a sunset")
     status, _, error = soto(*command, "--world", "toy", "--verifier", ENSEMBLE)
     assert status == 2 and "dino needs a reference image" in error
+
+
+def test_by_an_extra_verifier(toy_yaml, tmp_path):
+    config = EvalConfig(world=str(toy_yaml), prompts=["a sunset"], verifier="clip", extra_verifiers={"like": "dino"})
+    with pytest.raises(SotoError, match="dino needs a reference image"):
+        config.run(tmp_path / "run")
 
 
 def test_by_an_env(toy_yaml):

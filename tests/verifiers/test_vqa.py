@@ -1,5 +1,6 @@
 """`vqa` and the Soft-TIFA judge, against one plain call of transformers for each spelling of each answer."""
 
+import json
 import math
 import shutil
 from functools import cache
@@ -10,11 +11,11 @@ import transformers as hf
 from PIL import Image, ImageDraw
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from toy_world import toy_world
+from toy_world import ToyWorld, toy_world
 from verifiers.tiny_vqa import BUILDERS, write
 
 from soto_agents import Beam
-from soto_env import Simulator, SotoError, Task
+from soto_env import Simulator, SotoError, Task, World
 from soto_env.images import read_image
 from soto_env.protocols import Explains
 from soto_env.questions import questions_from_json, questions_to_json
@@ -187,6 +188,21 @@ def test_the_judge_needs_every_answer_to_be_likely(folder, monkeypatch):
     assert (right.correct, right.reason, right.score) == (True, "", pytest.approx(0.8))
     with pytest.raises(SotoError, match="needs questions"):
         judge.judge(IMAGES[:1], TASKS[:1])
+
+
+def test_an_evaluation_of_questions_is_judged_by_soft_tifa(folder, soto, tmp_path, monkeypatch):
+    monkeypatch.setattr(ToyWorld, "prepare", World.prepare)  # It would add a record.
+    with (tmp_path / "toy" / "world.yaml").open("a") as world:
+        world.write(f"question_judge: {{model: {folder('qwen')}, precision: float32}}")
+    line = {"prompt": "two red cars", "atom_count": 3, "vqa_list": questions_to_json(TASKS[1].questions)}
+    (tmp_path / "prompts.jsonl").write_text(json.dumps(line))
+    status, _, error = soto("eval", "--world", "toy", "--prompts", "prompts.jsonl", "--budget", "2", "--out", "run")
+    assert status == 0, error
+    result = json.loads((tmp_path / "run" / "results.jsonl").read_text())
+    judge = QuestionJudge(QuestionJudgeOptions(model=folder("qwen"), precision="float32"), CPU)
+    (verdict,) = judge.judge(read_image(tmp_path / "run" / result["image"])[None], TASKS[1:2])
+    assert (result["tag"], result["correct"]) == ("3 atoms", False)
+    assert result["judge_score"] == pytest.approx(verdict.score, rel=1e-3)
 
 
 def test_questions_are_read_as_people_write_them():
