@@ -30,7 +30,7 @@ def scene_cells(images: Tensor) -> Tensor:
     side = GRID * CELL_SIZE
     if images.shape[-2:] != (side, side):
         images = F.interpolate(images, (side, side), mode="bilinear", antialias=True)
-    return split_cells(images) * 2 - 1
+    return split_cells(images).mul(2).sub_(1)
 
 
 class CellCodec(nn.Module):

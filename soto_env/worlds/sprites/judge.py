@@ -32,6 +32,7 @@ class SpriteJudge(nn.Module):
         prototypes: [class, background, colour or natural, 3, 1 + RANK]: the coordinates of each clean sprite.
     """
 
+    label = "the world's own, which also fails extra objects"
     bases: Tensor
     prototypes: Tensor
 
