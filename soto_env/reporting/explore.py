@@ -6,6 +6,7 @@ from random import Random
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.images import read_image
@@ -64,17 +65,25 @@ def draw_sheet(
     caption: str,
     original: Image.Image | None = None,
 ) -> Image.Image:
-    """Draw a column for each prefix and a row for each seed, whose noise is that of a search for `task`."""
-    tasks = [task or Task("")] * len(prefixes)
+    """Draw a column for each prefix and a row for each seed, whose noise is that of a search for `task`.
+
+    Where the seed changes nothing, as in a diffusion world, there is one row.
+    """
+    tasks, rows = [task or Task("")] * len(prefixes), dict[str, Tensor]()
+    for seed in seeds:
+        images = simulator.draw(tasks, [seed] * len(tasks), list(prefixes.values()))
+        if len(rows) == 1 and torch.equal(images, *rows.values()):
+            rows = {"any seed": images}
+            break
+        rows[f"seed {seed}"] = images
     labels, step = [*prefixes, *["original"] * (original is not None)], THUMB + GAP
     left, top = canvas.MARGIN + GUTTER, canvas.HEADER + 30
-    size = (max(left + len(labels) * step + canvas.MARGIN, MIN_WIDTH), top + len(seeds) * step + canvas.MARGIN)
+    size = (max(left + len(labels) * step + canvas.MARGIN, MIN_WIDTH), top + len(rows) * step + canvas.MARGIN)
     sheet = canvas.titled_canvas(size, title, caption)
     for column, label in enumerate(labels):
         canvas.write(sheet, (left + column * step + THUMB // 2, top - 20), label, 30, canvas.INK, "ms")
-    for row, seed in enumerate(seeds):
-        canvas.write(sheet, (canvas.MARGIN, top + row * step + THUMB // 2), f"seed {seed}", 28, canvas.MUTED, "lm")
-        images = simulator.draw(tasks, [seed] * len(tasks), list(prefixes.values()))
+    for row, (label, images) in enumerate(rows.items()):
+        canvas.write(sheet, (canvas.MARGIN, top + row * step + THUMB // 2), label, 28, canvas.MUTED, "lm")
         for column, picture in enumerate(canvas.to_pictures(images)):
             canvas.frame(sheet, picture, (left + column * step, top + row * step), THUMB, canvas.FAINT, 2)
     if original is not None:

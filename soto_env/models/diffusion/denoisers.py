@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.models.devices import attention_backends
 from soto_env.models.loading import count_flops
 
 CACHED_PROMPTS = 256
@@ -43,7 +44,8 @@ class PixelDenoiser:
         return (images if self.shape[0] == 3 else images.mean(1, keepdim=True)) * 2 - 1
 
     def _run(self, sample: Tensor, timesteps: Tensor, *conditions: Tensor) -> Tensor:
-        output = self.unet(sample.to(self.unet.dtype, memory_format=torch.channels_last), timesteps, *conditions)
+        with attention_backends(sample):
+            output = self.unet(sample.to(self.unet.dtype, memory_format=torch.channels_last), timesteps, *conditions)
         return output.sample[:, : self.shape[0]].float()  # Any further channels are a learned variance.
 
     def _count_flops(self) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from soto_env import hub
 from soto_env.errors import SotoError
 from soto_env.models.diffusion.denoisers import LatentDenoiser, PixelDenoiser
 from soto_env.models.diffusion.schedule import Prediction, Schedule, spaced_timesteps
+from soto_env.models.linear import freeze
 from soto_env.models.loading import check_report, load_pretrained, load_tokenizer, reading
 
 INDEX = "model_index.json"
@@ -105,7 +106,8 @@ class Pipeline:
                 output_loading_info=True,
             )
         check_report(folder, report)
-        return model.requires_grad_(False).eval().to(device)
+        freeze(model)
+        return model.to(device)
 
 
 def _under(prefix: str, *files: hub.File) -> list[hub.File]:
