@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from soto_agents.cli.options import flag
+from soto_agents.cli.options import Plugins, flag
 from soto_env.errors import CheckpointError, SotoError
 
 
@@ -28,6 +28,7 @@ class Check:
     """A folder for check.png, which shows the pictures. A refused checkpoint is described there, or else here."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
+    plugin: Plugins = ()
 
     def run(self) -> None:
         try:
@@ -44,6 +45,7 @@ class Check:
             raise SotoError(f"{error}\n{note}") from error
 
     def _check(self) -> None:
+        from soto_agents.cli.pictures import check_replaceable, save_pictures
         from soto_env.reporting.check_pictures import contact_sheet
         from soto_env.reporting.checks import Checker
         from soto_env.worlds import load_world
@@ -51,12 +53,13 @@ class Check:
         checker, findings = Checker(load_world(self.world, self.device), self.verifier, self.prior), []
         if self.out is not None:
             self.out.mkdir(parents=True, exist_ok=True)
+            check_replaceable([self.out / "check.png"])
         for finding in checker.run():
             findings.append(finding)
             line = f"{finding.status.upper()}  {finding.name}: {finding.detail}"
             print(line, file=sys.stderr if self.json else sys.stdout, flush=True)
         if self.out is not None:
-            contact_sheet(checker.shown.values()).save(self.out / "check.png")
+            save_pictures({self.out / "check.png": contact_sheet(checker.shown.values())})
             print(f"Wrote {self.out / 'check.png'}. Its rows: {', '.join(checker.shown)}.", file=sys.stderr)
         passed = all(finding.status != "fail" for finding in findings)
         if self.json:

@@ -8,7 +8,7 @@ micro_batch: 8
 max_rows: 64
 env:
   schedule: [64, 128, 192, 256, 320, 384, 448, 512, 576]
-  branch_at: last
+  branch_at: first
   guidance: 5.0
 agents:
-  lookahead: {lookahead: null}
+  lookahead: {lookahead: null, rollout: sampled}

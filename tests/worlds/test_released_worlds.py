@@ -15,6 +15,7 @@ from tiny_worlds import GOLDEN, VOCAB_SIZE, Brightness, write_prior
 from soto_agents import Beam, Lookahead
 from soto_agents.best_of_n import BestOfN
 from soto_agents.cli import main
+from soto_agents.cli.options import RunOptions
 from soto_env import Simulator, SotoError, load_world
 from soto_env.models.flexar import FlexARConfig
 from soto_env.models.flexar.writer import describe_network
@@ -59,8 +60,36 @@ def copied(downloads, tmp_path):
 )
 def test_defaults_are_the_papers(name, guidance, quality):
     simulator = Simulator(name, device="cpu")
-    assert (simulator.settings.guidance, simulator.quality, simulator.settings.branch_at) == (guidance, quality, "last")
+    assert (simulator.settings.guidance, simulator.quality) == (guidance, quality)
+    assert simulator.settings.branch_at == ("first" if "janus" in name else "last")
     assert simulator.world.config.verifier == "image-reward"
+
+
+@pytest.mark.parametrize("config", ["paper-beam", "paper-lookahead"])
+@pytest.mark.parametrize(
+    ("name", "schedule", "branch_at", "ahead"),
+    [
+        ("flexar-3b", "geometric", "last", (8, "greedy")),
+        ("upstream:flexar-3b", "geometric", "last", (8, "greedy")),
+        ("gridar-3b", "linear", "last", (8, "greedy")),
+        ("janus-pro-7b", tuple(range(64, 577, 64)), "first", (None, "sampled")),
+        ("sprites", "geometric", "last", (8, "greedy")),
+        ("sprites-grid", "linear", "last", (8, "greedy")),
+    ],
+)
+def test_a_paper_config_means_the_papers_setting_for_its_world(config, name, schedule, branch_at, ahead):
+    agent, simulator = RunOptions(world=name, config=config, device="cpu").resolve().build()
+    agent, simulator = agent.resolve(simulator)
+    settings = simulator.settings
+    assert (agent.width, agent.children, settings.temperature) == (5, 10, 1)
+    assert (settings.schedule, settings.branch_at) == (schedule, branch_at)
+    assert config == "paper-beam" or (agent.lookahead, agent.rollout) == ahead
+
+
+def test_janus_siblings_sample_the_whole_step_apart(tiny):
+    (answer,) = Beam().search(Simulator(tiny("janus-pro-1b"), Brightness(), "cpu"), [PROMPT], budget=12)
+    siblings = [node.tokens for node in answer.trace if node.length == 3]
+    assert all(len(set(column)) > 1 for column in zip(*siblings, strict=True)) and len(siblings) > 2
 
 
 @pytest.mark.parametrize("name", KINDS)
