@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
 from soto_agents.base import SearchAgent, largest
+from soto_agents.best_of_n import sample_rest
 from soto_env.protocols import Quality
 from soto_env.search import Simulator, State
 from soto_env.tasks import Task
 
 MAX_POOL = 16_384
+STRETCH = 2  # How many times its planned pool a step may take, from what earlier steps left.
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class Step:
 class Beam(SearchAgent):
     """At each step, expand every beam, score all the children, and keep the best by this step's score alone.
 
-    The search is the largest that fits the budget and these settings.
+    The search is the largest that fits the budget and these settings. What a step leaves unspent, for want of likely
+    children, goes to the next step, and at last to plain samples.
 
     Attributes:
         width: The beams kept, as far as the budget gives each of them two children.
@@ -48,7 +53,7 @@ class Beam(SearchAgent):
     """
 
     name = "beam"
-    env_defaults: ClassVar[Mapping[str, Any]] = {"num_candidates": MAX_POOL}
+    env_defaults: ClassVar[Mapping[str, Any]] = {"num_candidates": MAX_POOL, **SearchAgent.env_defaults}
 
     width: PositiveInt | None = None
     children: PositiveInt | None = None
@@ -66,25 +71,33 @@ class Beam(SearchAgent):
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
         plan = self._plan(simulator, budget)
         _check_memory(simulator, plan, len(tasks))
+        # A search that its settings limit, and not its budget, follows its plan exactly.
+        stretches = plan != self._steps(simulator, _most_extra(simulator))
         count = max(math.ceil(step.pool / step.beams) for step in plan)
+        count = min(count * (STRETCH if stretches else 1), self._children(simulator))
         simulator = simulator.variant(num_candidates=count)
-        beams = simulator.start(tasks, seed)
+        beams = roots = simulator.start(tasks, seed)
 
         # For each beam: its task, and its place among that task's beams.
         owners = torch.arange(len(tasks), device=simulator.device)
-        places = torch.zeros_like(owners)
-        for step, width in zip(plan, [*(step.beams for step in plan[1:]), 1], strict=True):
-            # A task's pool is dealt to its beams in turns, best beam first.
-            turns = torch.arange(count, device=owners.device) * owners.bincount()[owners, None] + places[:, None]
-            parents, actions = (simulator.propose(beams).mask[:, :count] & (turns < step.pool)).nonzero(as_tuple=True)
+        places, widths = torch.zeros_like(owners), [*(step.beams for step in plan[1:]), 1]
+        for index, (step, start, width) in enumerate(zip(plan, (0, *simulator.schedule[:-1]), widths, strict=True)):
+            pools = np.full(len(tasks), step.pool)
+            if stretches and step.scored:
+                spare = (simulator.left(roots) - _cost(simulator, plan[index:])).clip(0)
+                each = max(simulator.price(start, step.quality, step.ahead).total(0, 1), 1)
+                pools = np.minimum(pools + spare // each, STRETCH * step.pool)
+            legal = simulator.propose(beams).mask[:, :count]
+            parents, actions = _deal(legal, owners, places, owners.new_tensor(pools.astype(int)))
             beams, owners = simulator.advance(beams[parents], actions), owners[parents]
             if not step.scored:
                 continue
             seen = self._look(simulator, beams, step.ahead) if step.ahead else beams
-            scores = simulator.evaluate(seen, step.quality)
-            order, places = simulator.order(scores.members, owners)
+            order, places = simulator.order(simulator.evaluate(seen, step.quality).members, owners)
             kept, places = order[places < width], places[places < width]
             beams, owners = beams[kept], owners[kept]
+        if stretches:
+            sample_rest(simulator, tasks, seed)
 
     def plan(self, simulator: Simulator, budget: float) -> list[Step]:
         """Return the steps of the largest search that fits the budget."""
@@ -95,7 +108,7 @@ class Beam(SearchAgent):
         def fits(extra: int) -> bool:
             return simulator.costs.in_units(_cost(simulator, self._steps(simulator, extra))) <= budget
 
-        return self._steps(simulator, largest(fits, 0, (MAX_POOL - 1) * len(simulator.schedule)))
+        return self._steps(simulator, largest(fits, 0, _most_extra(simulator)))
 
     def _steps(self, simulator: Simulator, extra: int) -> list[Step]:
         """Give each step one candidate, and deal out `extra` more in turns, early steps first."""
@@ -128,6 +141,20 @@ class Beam(SearchAgent):
         return simulator.extend(beams, count)
 
 
+def _most_extra(simulator: Simulator) -> int:
+    return (MAX_POOL - 1) * len(simulator.schedule)
+
+
+def _deal(legal: Tensor, owners: Tensor, places: Tensor, pools: Tensor) -> tuple[Tensor, Tensor]:
+    """Deal each task's pool to its beams in turns, best beam first. Return the children's parents and actions."""
+    parents, actions = legal.nonzero(as_tuple=True)
+    order = ((owners[parents] * legal.shape[1] + actions) * len(legal) + places[parents]).argsort()
+    tasks = owners[parents[order]]
+    turns = torch.arange(len(order), device=order.device) - torch.searchsorted(tasks, tasks)
+    dealt = order[turns < pools[tasks]].sort().values
+    return parents[dealt], actions[dealt]
+
+
 def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> None:
     """Refuse a plan whose caches cannot fit. A child has a cache of its own only once the prior continues it."""
     for step, (start, end) in zip(steps, pairwise((0, *simulator.schedule)), strict=True):
@@ -136,8 +163,8 @@ def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> No
 
 
 def _cost(simulator: Simulator, steps: Sequence[Step]) -> float:
-    """The most FLOPs that a plan can take."""
+    """The most FLOPs that a plan, or its last steps, can take."""
     return sum(
         float(simulator.price(start, step.quality, step.ahead).total(step.beams, step.pool, step.scored))
-        for step, start in zip(steps, (0, *simulator.schedule[:-1]), strict=True)
+        for step, start in zip(steps, (0, *simulator.schedule[:-1])[-len(steps) :], strict=True)
     )

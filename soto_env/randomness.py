@@ -55,6 +55,11 @@ def choose(seeds: Tensor, count: int) -> Tensor:
     return mix(seeds, _CHOICE) % count
 
 
+def uniform(keys: Tensor) -> Tensor:
+    """Return a number strictly between 0 and 1 for each key."""
+    return _uniform(mix(keys, _CHOICE))
+
+
 def normal(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Return one standard normal tensor for each key, as [B, *shape]."""
     bits = mix(mix(keys, _NOISE)[:, None], torch.arange(math.prod(shape), device=keys.device))

@@ -74,6 +74,8 @@ class Sampler:
         drawn = self._draw(*self._next(state, lengths), min(count, self.vocab_size), greedy=False)
         padding = (0, count - drawn.mask.shape[1])
         mask = torch.nn.functional.pad(drawn.mask, padding)
+        if self.prior is not None and self.settings.coverage < 1:
+            mask[:, 1 : drawn.mask.shape[1]] &= drawn.logprobs.exp().cumsum(1)[:, :-1] < self.settings.coverage
         mask[:, 0] = True
         source = torch.arange(count, device=mask.device) * mask
         return Proposal(drawn.tokens.gather(1, source), drawn.logprobs.gather(1, source), mask, drawn.stem)
@@ -96,11 +98,18 @@ class Sampler:
         )
 
     def fill(
-        self, state: State, lengths: np.ndarray, targets: np.ndarray, greedy: bool = False, given: Tensor | None = None
+        self,
+        state: State,
+        lengths: np.ndarray,
+        targets: np.ndarray,
+        greedy: bool = False,
+        given: Tensor | None = None,
+        tolerance: float = math.inf,
     ) -> State:
         """Extend each prefix to its target length, with each node's first candidate or its likeliest token.
 
-        Where `given` [B, N] is not negative, that token is taken instead.
+        Where `given` [B, N] is not negative that token is taken instead, unless its log-probability is more than
+        `tolerance` lower.
         """
         self._charge_drawing(state, lengths, targets)
         rows, finished = np.arange(len(state)), []
@@ -114,8 +123,9 @@ class Sampler:
             tokens, logprobs = drawn.tokens[:, 0], drawn.logprobs[:, 0]
             if given is not None:
                 wanted = given.gather(1, stem.lengths[:, None])[:, 0]
-                tokens = wanted.where(wanted >= 0, tokens)
-                logprobs = logprobs if logits is None else self._logprobs(logits, tokens)
+                own = logprobs if logits is None else self._logprobs(logits, wanted.clamp_min(0))
+                kept = (wanted >= 0) & ~(own < logprobs - tolerance)
+                tokens, logprobs = wanted.where(kept, tokens), own.where(kept, logprobs)
             state, lengths = self.append(stem, lengths, tokens, logprobs), lengths + 1
         return merge([*finished, (rows, state)], self.owners)
 

@@ -29,6 +29,8 @@ class EnvSettings(Settings):
         temperature: Divides the logits. At 0 the candidates are the K likeliest tokens.
         top_k: Keep this many tokens; 0 keeps all.
         top_p: Keep the likeliest tokens until they hold this much probability; 0 and 1 keep all.
+        coverage: Once the candidates drawn hold this much probability, the rest are masked; 1 masks none. Otherwise
+            a prior that is sure of its next token still gives K siblings, all but one of them very unlikely.
         guidance: The prior's classifier-free guidance; 1 is none.
         quality: A full-quality decode. Keys that are left out are the world's.
         micro_batch: The most images decoded or scored at once, by default the world's.
@@ -46,6 +48,7 @@ class EnvSettings(Settings):
     temperature: NonNegativeFloat = 1.0
     top_k: NonNegativeInt = 0
     top_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    coverage: Annotated[float, Field(gt=0, le=1)] = 1.0
     guidance: NonNegativeFloat = 1.0
     quality: Quality = Quality()
     micro_batch: PositiveInt = 32

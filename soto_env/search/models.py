@@ -108,7 +108,8 @@ class Models:
         check_each(given, _check_prompt)
         self.memory.check_models()
         distinct = dict.fromkeys(given)
-        prepared = dict(zip(distinct, check_each(distinct, self.world.prepare), strict=True))
+        prepare = self.world.prepare if self.settings.prior == "conditional" else self.world.prepare_free
+        prepared = dict(zip(distinct, check_each(distinct, prepare), strict=True))
         if "_scorer" not in vars(self._source or self):  # Refuse a task before the verifier is downloaded.
             self.world.check_verifier(self.keywords["verifier"], prepared.values())
         scorer = self._scorer
@@ -206,7 +207,7 @@ class Models:
     @cached_property
     def _rules(self) -> Rules:
         settings = self.settings
-        sampling = ("num_candidates", "branch_at", "stop_action", "temperature", "top_k", "top_p")
+        sampling = ("num_candidates", "branch_at", "stop_action", "temperature", "top_k", "top_p", "coverage")
         return Rules(
             (settings.prior, self._guidance, self.quality if self._stateful else None),
             (self.schedule, *(getattr(settings, name) for name in sampling)),

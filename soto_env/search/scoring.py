@@ -118,17 +118,21 @@ class Scorer:
             raise SotoError(f"The verifier {name} returned {members[row, column].item()} for {tasks[row].prompt!r}.")
         return (members * self.weights).sum(1)
 
-    def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """Sort rows by group and then best first, keeping their order at ties.
-
-        Return the rows [B] in that order, and the place of each within its group, from 0.
-        """
+    def merits(self, members: Tensor, groups: Tensor) -> Tensor:
+        """Return the numbers [B] by which rows compare within their group: the score, unless `selection` differs."""
         if self.selection != "sum":
             members = members.clone()
             for group in groups.unique():
                 rows = groups == group
                 members[rows] = (_ranks if self.selection == "rank" else _min_max)(members[rows])
-        by_merit = (members * self.weights).sum(1).argsort(descending=True, stable=True)
+        return (members * self.weights).sum(1)
+
+    def order(self, members: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Sort rows by group and then best first, keeping their order at ties.
+
+        Return the rows [B] in that order, and the place of each within its group, from 0.
+        """
+        by_merit = self.merits(members, groups).argsort(descending=True, stable=True)
         sorted_groups, by_group = groups[by_merit].sort(stable=True)
         places = torch.arange(len(groups), device=groups.device) - torch.searchsorted(sorted_groups, sorted_groups)
         return by_merit[by_group], places

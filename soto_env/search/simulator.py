@@ -1,5 +1,6 @@
 """The one implementation of propose, advance and score, used by every env and agent."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -102,8 +103,8 @@ class Simulator(Models):
             raise SotoError("Only empty prefixes can take another seed.")
         keys = mix(torch.tensor([prompt_key(task.prompt) for task in roots.tasks], device=self.device), seeds)
         cache = self._stateful.start([task.prompt for task in roots.tasks], keys) if self._stateful else None
-        fresh = {"actions": torch.full_like(roots.actions, -1), "proposal": None, "decoder_cache": cache}
-        return replace(roots, seeds=seeds, root_keys=keys, keys=keys, **fresh)
+        roots = replace(roots, actions=torch.full_like(roots.actions, -1), proposal=None, decoder_cache=cache)
+        return replace(roots, seeds=seeds, root_keys=keys, keys=keys)
 
     @isolated
     def rekey(self, state: State, salts: Tensor | Iterable[int] | int) -> State:
@@ -116,7 +117,12 @@ class Simulator(Models):
 
     @isolated
     def from_tokens(
-        self, roots: State, tokens: Rows2D, lengths: Lengths | None = None, redraw: Rows2D | None = None
+        self,
+        roots: State,
+        tokens: Rows2D,
+        lengths: Lengths | None = None,
+        redraw: Rows2D | None = None,
+        tolerance: float = math.inf,
     ) -> State:
         """Return the states of any `tokens`, with the prior's exact log-probabilities, at the price of growing them.
 
@@ -126,15 +132,20 @@ class Simulator(Models):
             lengths: [B], how many of each row's tokens count; by default all.
             redraw: Booleans like `tokens`. At these positions the prior draws a token instead, and the others stay.
                 The draws follow from the keys of `roots`, so `rekey` those for each new attempt.
+            tolerance: Also redraw a token that no longer fits: one whose log-probability is this much below that of
+                the prior's own draw.
         """
         roots, sampler = self._adopt(roots), self._sampler
         starts = _host(roots.lengths)
         given, ends = check_tokens(_host(roots.tokens), starts, sampler.vocab_size, tokens, lengths, redraw)
         # Tokens up to a row's last draw go one at a time, and the rest in one pass.
         drawn = np.maximum(((given < 0) * np.arange(1, given.shape[1] + 1)).max(1), starts)
+        drawn = drawn if tolerance == math.inf else ends
         with self.ledger.timing():
             wanted = torch.as_tensor(given, device=self.device)
-            state = sampler.read(sampler.fill(roots, starts, drawn, given=wanted), drawn, ends, wanted)
+            state = sampler.read(
+                sampler.fill(roots, starts, drawn, given=wanted, tolerance=tolerance), drawn, ends, wanted
+            )
             done = state.lengths >= self.schedule[-1]
             return _without_replay(replace(state, done=done, ahead=np.zeros_like(ends), proposal=None))
 
@@ -269,6 +280,11 @@ class Simulator(Models):
         return self._scorer.order(members, groups)
 
     @isolated
+    def merits(self, members: Tensor, groups: Tensor) -> Tensor:
+        """Return the numbers [B] that `order` sorts by. Under a plain verifier they are the scores."""
+        return self._scorer.merits(members, groups)
+
+    @isolated
     def join(self, states: Sequence[State]) -> State:
         """Concatenate the rows of states."""
         return join([self._adopt(state) for state in states], self._owners)
@@ -384,7 +400,9 @@ class Simulator(Models):
         for account, seed, tokens, end, ahead, *rest in zip(
             state.accounts, *(c.tolist() for c in columns), strict=True
         ):
-            rows.setdefault(account, []).append(Scored(seed % 2**64, tuple(tokens[:end]), end - ahead, *rest, settings))
+            rows.setdefault(account, []).append(
+                Scored._make((seed % 2**64, tuple(tokens[:end]), end - ahead, *rest, settings))
+            )
         for account, scored in rows.items():
             account.record(scored)
 
