@@ -39,6 +39,7 @@ class Rows(Generic[S]):
 
     Attributes:
         observation: It has at least `score` and `action_mask`. After a step, keys that are left out stay as they were.
+            If the env gives feedback, it is kept here under `feedback`, and handed out in the info.
         done: [B], whether each has ended.
         earned: [B], the sum of each one's rewards so far.
     """
@@ -72,6 +73,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         "autoreset_mode",
         "render_mode",
         "max_episode_steps",
+        "feedback",
     )
 
     @isolated
@@ -82,6 +84,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         render_mode: str | None = None,
         max_episode_steps: int | None = None,
+        feedback: bool = False,
         **keywords: Any,
     ) -> None:
         keywords.pop("disable_env_checker", None)  # `make_vec` passes on this keyword of `gym.make`. No checker runs.
@@ -90,6 +93,9 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
             raise SotoError(f"num_envs must be from 1 to {MAX_ROWS:,}, got {num_envs!r}.")
         if render_mode not in (None, "rgb_array"):
             raise SotoError(f"render_mode must be None or 'rgb_array', got {render_mode!r}.")
+        if not isinstance(feedback, bool):
+            raise SotoError(f"feedback must be True or False, got {feedback!r:.80}.")
+        self.feedback = feedback
         self.num_envs, self.render_mode = int(num_envs), render_mode
         self.autoreset_mode = parse_autoreset_mode(autoreset_mode)
         self.max_episode_steps = _step_limit(max_episode_steps)
@@ -151,7 +157,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         self._episodes = episodes = self._begin(episodes, mask, seeds, prompt_ids)
         if isinstance(seed, int | np.integer):
             super().reset(seed=int(seed))
-        return _copy(episodes.observation), _info(episodes, np.zeros_like(mask), mask)
+        return _observed(episodes.observation), _info(episodes, np.zeros_like(mask), mask)
 
     @isolated
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, Info]:
@@ -184,7 +190,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
             after = self._begin(after, restart, self._seeds(None), None)
         self._episodes = after
         info = _info(after, masked, np.ones_like(live)) | final
-        return _copy(after.observation), rewards, terminated, truncated, info
+        return _observed(after.observation), rewards, terminated, truncated, info
 
     @isolated
     def render(self) -> tuple[np.ndarray, ...] | None:
@@ -240,6 +246,8 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         seen = {name: np.zeros((len(rows.done), *shape), dtype) for name, (shape, dtype) in self._layout.items()}
         for name, values in rows.observation.items():
             seen[name][:] = values
+        if self.feedback:
+            seen["feedback"] = np.fromiter([()] * len(rows.done), object)
         steps = np.zeros(self.num_envs, np.int64)
         if old is None:
             return _Episodes(rows.state, seen, rows.done, rows.earned, prompt_ids, seeds, steps)
@@ -276,8 +284,8 @@ def check_options(options: Any, known: Collection[str]) -> Mapping[str, Any]:
 
 
 def row_info(info: Info, row: int) -> Info:
-    """Return one row of batched info as plain numbers, less what `SAME_STEP` adds about a finished episode."""
-    return {name: values[row].item() for name, values in info.items() if not name.startswith(("_", "final_"))}
+    """Return one row of batched info as plain values, less what `SAME_STEP` adds about a finished episode."""
+    return {name: values.item(row) for name, values in info.items() if not name.startswith(("_", "final_"))}
 
 
 def parse_autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
@@ -298,6 +306,10 @@ def _copy(observation: Observation) -> Observation:
     return {name: values.copy() for name, values in observation.items()}
 
 
+def _observed(observation: Observation, rows: int | slice = slice(None)) -> Observation:
+    return {name: values[rows].copy() for name, values in observation.items() if name != "feedback"}
+
+
 def _info(episodes: _Episodes, masked: np.ndarray, valid: np.ndarray) -> Info:
     """Gymnasium's batched info: each key has a twin that marks the rows in which it is valid."""
     values = {
@@ -305,12 +317,15 @@ def _info(episodes: _Episodes, masked: np.ndarray, valid: np.ndarray) -> Info:
         "prompt_id": episodes.prompt_ids,
         "masked_action": masked,
     }
-    return {name: column * valid for name, column in values.items()} | {f"_{name}": valid.copy() for name in values}
+    values = {name: column * valid for name, column in values.items()}
+    if "feedback" in episodes.observation:
+        values["feedback"] = np.where(valid, episodes.observation["feedback"], np.array(None))
+    return values | {f"_{name}": valid.copy() for name in values}
 
 
 def _final_info(episodes: _Episodes, masked: np.ndarray, ended: np.ndarray) -> Info:
     last = np.full(len(ended), None, object)
     for row in np.flatnonzero(ended):
-        last[row] = {name: values[row].copy() for name, values in episodes.observation.items()}
+        last[row] = _observed(episodes.observation, int(row))
     info = _info(episodes, masked, ended)
     return {"final_obs": last, "_final_obs": ended.copy(), "final_info": info, "_final_info": ended.copy()}

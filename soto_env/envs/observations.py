@@ -50,14 +50,16 @@ def step_prefixes(
 ) -> tuple[State, Observation]:
     """Play a legal action in each unfinished row, and return the next state and its observation.
 
-    The `score` and `pixels` of `observation` are updated in place, so pass a copy of any that must be kept.
+    The `score`, `pixels` and `feedback` of `observation` are updated in place, so pass a copy of any that must be
+    kept. The last two are computed only if it has them.
     """
     settings = simulator.settings
     state = simulator.advance(state, actions)
     grew, done = actions < settings.num_candidates, state.done.cpu().numpy()
     scores, pixels = observation["score"][:, 0], observation.get("pixels")
+    feedback = observation.get("feedback")
     due = grew if settings.reward == "delta" else done
-    if "candidate_scores" in settings.observe:
+    if "candidate_scores" in settings.observe and feedback is None:
         # The new prefix's score is known and paid for, so it is used unless the row has stopped.
         known = due & grew
         scores[known] = observation["candidate_scores"][known, actions[known]]
@@ -65,10 +67,12 @@ def step_prefixes(
     if pixels is not None and (grew & ~due).any():
         pixels[grew & ~due] = simulator.pixels(state[grew & ~due]).cpu().numpy()
     if due.any():
-        result = simulator.evaluate(state[due], pixels=pixels is not None)
+        result = simulator.evaluate(state[due], pixels=pixels is not None, feedback=feedback is not None)
         scores[due] = result.total.cpu().numpy()
         if pixels is not None and result.pixels is not None:
             pixels[due] = result.pixels.cpu().numpy()
+        if feedback is not None and result.feedback is not None:
+            feedback[due] = np.fromiter(result.feedback, object)
     return state, observation | observe_prefixes(simulator, state)
 
 

@@ -76,7 +76,8 @@ class TokensEnv(_OneRow):
     An episode terminates when its schedule ends or it stops. Only `max_episode_steps` truncates it.
 
     ## Arguments
-    `world`, `verifier`, `prompts`, `device`, `render_mode`, and the fields of `soto_env.search.config.EnvSettings`.
+    `world`, `verifier`, `prompts`, `device`, `render_mode`, `feedback`, and the fields of
+    `soto_env.search.config.EnvSettings`.
 
     ## Versions
     v0: the first.

@@ -69,7 +69,7 @@ class SearchVectorEnv(BatchedEnv[np.ndarray]):
 
     def _setup(self, task: Task) -> spaces.Dict:
         self.simulator.memory.check(self.num_envs * self.settings.frontier_size, "num_envs or frontier_size")
-        self.frontier = Frontier(self.simulator, self.settings)
+        self.frontier = Frontier(self.simulator, self.settings, self.feedback)
         space, nodes = frontier_space(self.frontier, task), min(self.frontier.size, self.frontier.max_steps + 1)
         check_memory(self.simulator, space, self.num_envs, nodes, "num_envs, frontier_size or num_candidates")
         return space
@@ -81,7 +81,10 @@ class SearchVectorEnv(BatchedEnv[np.ndarray]):
         )
 
     def _advance(self, state: np.ndarray, observation: Observation, actions: np.ndarray) -> Rows[np.ndarray]:
-        return self._rows(self.frontier.step(state.tolist(), actions))
+        rows = self._rows(trees := self.frontier.step(state.tolist(), actions))
+        if self.feedback:
+            rows.observation["feedback"] = np.fromiter((tree.feedback for tree in trees), object)
+        return rows
 
     def _join(self, states: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(states)

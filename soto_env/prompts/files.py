@@ -108,7 +108,11 @@ def read_table(path: Path) -> Iterator[Task]:
 
 def read_jsonl(path: Path) -> Iterator[Task]:
     """Read one JSON object or string a line."""
-    for number, line in _numbered(read_text(path)):
+    text = read_text(path)
+    if text.lstrip().startswith("["):  # A JSON list under the wrong suffix.
+        yield from read_json(path)
+        return
+    for number, line in _numbered(text):
         origin = f"{path}, line {number}"
         try:
             entry = json.loads(line)

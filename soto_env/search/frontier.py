@@ -10,7 +10,7 @@ from pydantic import Field, InstanceOf, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.protocols import Quality
+from soto_env.protocols import Feedback, Quality
 from soto_env.randomness import derive_seeds
 from soto_env.search.answers import Answer, Node
 from soto_env.search.simulator import Simulator
@@ -65,6 +65,7 @@ class Tree:
         nodes: [F] records, of which those with `ids` above 0 are in use.
         answer: The best finished prefix scored so far, and `answer_node`, its index in `trace`.
         trace: Every prefix scored fully.
+        feedback: If the frontier asks for it, the verifier's feedback on the last node that the latest step scored.
     """
 
     root: State
@@ -75,6 +76,7 @@ class Tree:
     answer_node: int = -1
     trace: tuple[Node, ...] = ()
     done: bool = False
+    feedback: tuple[Feedback, ...] = ()
 
     @property
     def score(self) -> float:
@@ -89,10 +91,10 @@ class Tree:
 class Frontier:
     """Steps a batch of trees, with one call of the simulator for each kind of action."""
 
-    def __init__(self, simulator: Simulator, settings: FrontierSettings) -> None:
+    def __init__(self, simulator: Simulator, settings: FrontierSettings, feedback: bool = False) -> None:
         if simulator.settings.observe:
             raise SotoError("SoTo/Search-v0 has nothing extra to observe: a policy previews or scores what it wants.")
-        self.simulator, self.settings = simulator, settings
+        self.simulator, self.settings, self.feedback = simulator, settings, feedback
         preview = merge(Quality(max(simulator.quality.steps // 4, 1), 1.0, False), settings.preview or {})
         self.preview = _Preview.parse({"preview": preview}).preview
         self.size, self.num_actions = settings.frontier_size, 3 * settings.frontier_size + 2
@@ -148,7 +150,7 @@ class Frontier:
     def _step(self, trees: Sequence[Tree], actions: np.ndarray) -> list[Tree]:
         legal = self.legal(trees)
         actions = np.where(legal[np.arange(len(trees)), actions], actions, legal.argmax(1))
-        trees = [replace(tree, nodes=tree.nodes.copy(), steps=tree.steps + 1) for tree in trees]
+        trees = [replace(tree, nodes=tree.nodes.copy(), steps=tree.steps + 1, feedback=()) for tree in trees]
         deciding = [tree.root.accounts[0] for tree, row in zip(trees, legal, strict=True) if row.sum() > 1]
         self.simulator.ledger.charge(np.array(deciding), self.settings.step_flops)
 
@@ -214,12 +216,12 @@ class Frontier:
 
     def _preview(self, trees: Sequence[Tree], slots: np.ndarray) -> None:
         nodes = _pick(trees, slots)
-        for node, score in zip(nodes, self._scores(nodes, self.preview), strict=True):
+        for node, score in zip(nodes, self._scores(trees, nodes, self.preview), strict=True):
             node["previews"], node["previewed"] = score, True
 
     def _score(self, trees: Sequence[Tree], slots: np.ndarray) -> None:
         nodes = _pick(trees, slots)
-        for tree, node, score in zip(trees, nodes, self._scores(nodes, None), strict=True):
+        for tree, node, score in zip(trees, nodes, self._scores(trees, nodes, None), strict=True):
             state, length = node["states"], int(node["lengths"])
             tokens, seed = tuple(node["tokens"][:length].tolist()), int(state.seeds[0]) % 2**64
             tree.trace += (Node(int(node["anchors"]), seed, tokens, length, score, False),)
@@ -254,9 +256,12 @@ class Frontier:
         limit = math.floor(self.settings.budget * costs.unit)
         return np.array([[-math.inf if tree.done else limit - tree.flops] for tree in trees])
 
-    def _scores(self, nodes: Sequence[np.void], quality: Quality | None) -> list[float]:
+    def _scores(self, trees: Sequence[Tree], nodes: Sequence[np.void], quality: Quality | None) -> list[float]:
         states = [replace(node["states"], cache=None, proposal=None) for node in nodes]
-        return self.simulator.score(self.simulator.join(states), quality).tolist()
+        scores = self.simulator.evaluate(self.simulator.join(states), quality, feedback=self.feedback)
+        for tree, feedback in zip(trees, scores.feedback or (), strict=self.feedback):
+            tree.feedback = feedback
+        return scores.total.tolist()
 
     def _add(self, trees: Sequence[Tree], states: State, parents: Sequence[np.void | None]) -> np.ndarray:
         """Put each row into its tree, in a free slot or in place of the node that was used longest ago."""

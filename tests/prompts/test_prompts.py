@@ -101,6 +101,7 @@ def test_a_single_column_keeps_its_commas(load):
             '["an owl", {"id": 7, "Prompt": "a cat", "Category": "pets"}]',
             [("an owl", None), ("a cat", "pets")],
         ),
+        ("a.jsonl", '[\n{"prompt": "an owl"}\n]', [("an owl", None)]),
         ("a.json", '{"name": "mine", "prompts": ["an owl"]}', [("an owl", None)]),
         ("a.json", '{"prompt": "an owl"}\n{"prompt": "a cat"}', [("an owl", None), ("a cat", None)]),
         ("a.jsonl", '{"prompt": "an owl", "caption": "An owl sits."}\n"a cat"', [("an owl", None), ("a cat", None)]),
