@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -113,7 +112,9 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         # Some wrappers edit the spaces in place, so the env keeps its own record of what it observes.
-        self._layout = {name: (part.shape or (), part.dtype) for name, part in self.single_observation_space.items()}
+        self._layout: dict[str, tuple[tuple[int, ...], Any]] = {
+            name: (part.shape or (), part.dtype) for name, part in self.single_observation_space.items()
+        }
         self._episodes: _Episodes[S] | None = None
 
     @abstractmethod
@@ -228,11 +229,9 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         if given is None:
             return None
         ids = np.array(given.tolist() if isinstance(given, Tensor) else given, object)
-        valid = (
-            i is None or (type(i) is not bool and isinstance(i, Integral) and 0 <= i < len(self.tasks))
-            for i in ids.flat
-        )
-        if ids.shape not in ((), (self.num_envs,)) or not all(valid):
+        picked = [i for i in ids.flat if i is not None]
+        are_indices = all(np.issubdtype(type(i), np.integer) and 0 <= i < len(self.tasks) for i in picked)
+        if ids.shape not in ((), (self.num_envs,)) or not are_indices:
             raise SotoError(f"prompt_id must be one number or one a row, from 0 to {len(self.tasks) - 1}.")
         return np.broadcast_to([-1 if i is None else int(i) for i in ids.flat], self.num_envs)
 
@@ -273,14 +272,14 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         return _Episodes(state, observation, done, earned, prompt_ids, seeds, np.where(mask, steps, old.steps))
 
 
-def check_options(options: Any, known: Collection[str]) -> Mapping[str, Any]:
+def check_options(options: Any, known: Collection[str]) -> dict[str, Any]:
     """Return the options of a `reset`, refusing those that would be ignored."""
     if not isinstance(options, Mapping | None):
         raise SotoError(f"The options of reset() must be a dict, got {options!r:.80}.")
     for name in options or {}:
         if name not in known:
             raise SotoError(f"Unknown reset option {name!r:.80}. Nearest: {suggest(str(name), known)}.")
-    return options or {}
+    return dict(options or {})
 
 
 def row_info(info: Info, row: int) -> Info:
@@ -297,7 +296,7 @@ def parse_autoreset_mode(mode: AutoresetMode | str) -> AutoresetMode:
 
 
 def _step_limit(steps: int | None) -> int | None:
-    if steps is not None and (not isinstance(steps, Integral) or (steps < 1 and steps != -1)):
+    if steps is not None and (not isinstance(steps, int | np.integer) or (steps < 1 and steps != -1)):
         raise SotoError(f"max_episode_steps must be a positive whole number, or None for no limit, got {steps!r:.80}.")
     return None if steps in (None, -1) else steps  # To `gym.make`, -1 also means no limit.
 

@@ -40,7 +40,7 @@ class _OneRow(Planning, gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, Info]:
         """Start an episode. The seed picks the prompt, unless `options["prompt_id"]` does."""
-        observation, info = self._batch.reset(seed=seed, options=dict(check_options(options, ["prompt_id"])))
+        observation, info = self._batch.reset(seed=seed, options=check_options(options, ["prompt_id"]))
         super().reset(seed=None if seed is None else int(seed))
         return _first(observation), row_info(info, 0)
 

@@ -75,7 +75,7 @@ def everything(world):
     scores = simulator.score(simulator.join([state, state[[0, 0]]]))
     assert not scores.is_inference() and not scores.requires_grad
     (answer,) = Beam().search(simulator, [PROMPT], budget=4)
-    return [*results, scores.numpy(), answer.tokens, answer.score]
+    return [*results, scores.cpu().numpy(), answer.tokens, answer.score]
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,15 @@ def test_the_callers_torch_settings_change_nothing(setting, plain_results):
     with SETTINGS[setting]():
         results = everything("sprites")
     assert data_equivalence(results, plain_results, exact=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpus_autocast_and_default_device_change_nothing(plain_results):
+    registry.forget_worlds()
+    with torch.autocast("cuda"), default_device("cuda"):
+        results = everything("sprites")
+    assert data_equivalence(results, plain_results)
 
 
 def test_an_episode_begun_in_inference_mode_goes_on_outside_it(world):
