@@ -112,8 +112,8 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         # Some wrappers edit the spaces in place, so the env keeps its own record of what it observes.
-        self._layout: dict[str, tuple[tuple[int, ...], Any]] = {
-            name: (part.shape or (), part.dtype) for name, part in self.single_observation_space.items()
+        self._blank = {
+            name: np.zeros(part.shape or (), part.dtype) for name, part in self.single_observation_space.items()
         }
         self._episodes: _Episodes[S] | None = None
 
@@ -242,7 +242,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         drawn = choose(seeds, len(self.tasks)).numpy()
         prompt_ids = drawn if prompt_ids is None else np.where(prompt_ids < 0, drawn, prompt_ids)
         rows = self._start([self.tasks[i] for i in prompt_ids[mask]], seeds[torch.tensor(mask)])
-        seen = {name: np.zeros((len(rows.done), *shape), dtype) for name, (shape, dtype) in self._layout.items()}
+        seen = {name: np.zeros((len(rows.done), *one.shape), one.dtype) for name, one in self._blank.items()}
         for name, values in rows.observation.items():
             seen[name][:] = values
         if self.feedback:
