@@ -112,7 +112,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         # Some wrappers edit the spaces in place, so the env keeps its own record of what it observes.
-        self._blank = {
+        self._blank: Observation = {
             name: np.zeros(part.shape or (), part.dtype) for name, part in self.single_observation_space.items()
         }
         self._episodes: _Episodes[S] | None = None

@@ -36,9 +36,10 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
         return gather(path, benchmarks.read_dreambench(root) if root else read_folder(path))
     read = benchmarks.read_coco if benchmarks.is_coco(path) else READERS.get(path.suffix.lower())
     if read is None:
+        nearest = suggest(path.name.lower(), [*SPRITES_SETS, *cifar.SETS, *benchmarks.NAMES])
         raise SotoError(
-            f"Prompts must be a .txt, .csv, .tsv, .json or .jsonl file, a folder or a named set, "
-            f"got {str(prompts)!r:.80}. Nearest sets: {suggest(path.name.lower(), [*SPRITES_SETS, *cifar.SETS, *benchmarks.NAMES])}."
+            "Prompts must be a .txt, .csv, .tsv, .json or .jsonl file, a folder or a named set, "
+            f"got {str(prompts)!r:.80}. Nearest sets: {nearest}."
         )
     tasks = gather(path, read(path))
     return tasks[: benchmarks.COCO_PROMPTS] if path.name in benchmarks.COCO_FILES and prompts != "coco-all" else tasks
