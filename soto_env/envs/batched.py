@@ -242,7 +242,7 @@ class BatchedEnv(Planning, VectorEnv, Generic[S]):
         drawn = choose(seeds, len(self.tasks)).numpy()
         prompt_ids = drawn if prompt_ids is None else np.where(prompt_ids < 0, drawn, prompt_ids)
         rows = self._start([self.tasks[i] for i in prompt_ids[mask]], seeds[torch.tensor(mask)])
-        seen = {name: np.zeros((len(rows.done), *one.shape), one.dtype) for name, one in self._blank.items()}
+        seen = {name: np.repeat(blank[None], len(rows.done), 0) for name, blank in self._blank.items()}
         for name, values in rows.observation.items():
             seen[name][:] = values
         if self.feedback:
