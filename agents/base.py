@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from soto_agents.recordings import Source, check_recording, record
+from soto_agents.recorder import recording
 from soto_env.errors import SotoError
 from soto_env.isolation import isolated
 from soto_env.search import Answer, Node, Simulator, State, run_search
@@ -59,13 +60,8 @@ class SearchAgent(Settings):
         given = [task if isinstance(task, Task) else Task(task) for task in tasks]
         simulator.prepare(given)
         agent, simulator = self.resolve(simulator)
-        if self.record:  # A folder that cannot take the nodes should not cost a search.
-            Path(self.record).mkdir(parents=True, exist_ok=True)
-            check_recording(Path(self.record), Source.of(simulator, given[0].prompt))
-        answers = run_search(agent.solve, simulator, given, budget, seed)
-        if self.record:
-            record(Path(self.record), simulator, answers)
-        return answers
+        with recording(Path(self.record), simulator, given) if self.record else nullcontext():
+            return run_search(agent.solve, simulator, given, budget, seed)
 
     def resolve(self, simulator: Simulator) -> tuple[Self, Simulator]:
         """Return the agent and the simulator with every setting filled in, loading no model.

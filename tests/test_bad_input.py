@@ -57,11 +57,10 @@ def test_a_mistake_in_python_is_named(mistake, message):
     ("settings", "message"),
     [
         ({"rounds": [ROUND, ROUND | {"settings": {"widht": 1}}]}, "Nearest: 'width'"),
-        ({"network": {"parts": 1001}}, "1001 equal 'parts'"),
-        ({"env": {"schedule": [4]}}, "must reach 8 tokens"),
+        ({"comparison": {"agents": ["beams"]}}, "Unknown agent 'beams'"),
         ({"env": {"device": "cpu"}}, "Unknown setting 'device'"),
         ({"env": {"temprature": 1}, "rounds": [], "recordings": ["nodes"]}, "Nearest: 'temperature'"),
-        ({"verifier": "likelihood", "recordings": ["nodes"]}, "was scored by the verifier"),
+        ({"verifier": "likelihood", "recordings": ["nodes"]}, "was made with the verifier"),
     ],
 )
 def test_value_training_refuses_before_it_searches(toy_yaml, tmp_path, monkeypatch, settings, message):

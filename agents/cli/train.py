@@ -30,13 +30,13 @@ class Train:
     """Print the result as one JSON object."""
 
     def run(self) -> None:
-        from soto_agents.training import parse_training
-        from soto_env.settings import find_config, merge, parse_assignments, read_yaml
+        from soto_agents.training import read_training
+        from soto_env.settings import find_config, merge, parse_assignments
 
         path = find_config("training", self.config)
         flags = {name: getattr(self, name) for name in ("world", "seed", "device") if getattr(self, name) is not None}
-        values = merge(read_yaml(path), flags, parse_assignments(self.set))
-        config, folder = parse_training(values), self.out or Path("runs", path.stem)
+        config = read_training(path, merge(flags, parse_assignments(self.set)))
+        folder = self.out or Path("runs", path.stem)
 
         with progress_bar() as progress:
             bar = progress.add_task("Training", total=None)
@@ -49,5 +49,11 @@ class Train:
             print(json.dumps(result | {"out": str(folder)}))
         else:
             for name, value in result.items():
-                print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
+                print(f"{name}: {_show(value)}")
             print(f"Wrote the policy to {folder}. Pass that folder as --agent to run it.")
+
+
+def _show(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_show(part)}" for name, part in value.items())
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

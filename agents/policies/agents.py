@@ -31,7 +31,7 @@ class TokenPolicyAgent(SavedAgent):
 
     samples: PositiveInt | None = None
 
-    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> list[Answer]:
+    def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
         self.check_world(simulator, tasks[0].prompt)
         shape, simulator = TokenShape.parse(self.info.network), simulator.variant(observe=())
         network = load_network(Path(self.policy), lambda: TokenPolicy(self.info.world, shape), simulator.device)
@@ -49,7 +49,7 @@ class TokenPolicyAgent(SavedAgent):
                 state = simulator.advance(state, network.act(observe_prefixes(simulator, state) | prompts))
             return state
 
-        return best_drawn(affordable(simulator, each, budget, self.samples), draw, 1, simulator, tasks, seed)
+        best_drawn(affordable(simulator, each, budget, self.samples), draw, 1, simulator, tasks, seed)
 
 
 class SearchPolicyAgent(SavedAgent):

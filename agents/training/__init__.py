@@ -11,18 +11,21 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import NonNegativeInt
 
+from soto_agents.policy_files import Objective
 from soto_env.errors import SotoError, suggest
 from soto_env.evaluation.provenance import digest_tasks
 from soto_env.files import write_whole
 from soto_env.hub import read_json
 from soto_env.search import Simulator
-from soto_env.settings import Settings
+from soto_env.settings import Settings, merge, read_yaml
 from soto_env.tasks import Task
 
 METHODS = {
     "value": "soto_agents.value.training:ValueConfig",
     "ppo": "soto_agents.training.ppo:PPOConfig",
 }
+
+MACHINE_SETTINGS = ("micro_batch", "cache_mb")  # Env keywords that suit a machine, and change no result.
 
 Progress = Callable[[int, int, str], object]
 """Called with the work done, all the work, and a few words on how it is going."""
@@ -81,13 +84,31 @@ class TrainConfig(Settings):
                     path.unlink()
 
 
+class _ByWorld(Settings):
+    worlds: dict[str, dict[str, Any]]
+
+
 def describe_inputs(simulator: Simulator, tasks: Sequence[Task]) -> dict[str, Any]:
     """Describe what a run reads from other files, for `TrainConfig.claim`."""
-    return {"prompts": digest_tasks(dict(enumerate(tasks))), "world's settings": _world_settings(simulator)}
+    world = simulator.world
+    return {
+        "prompts": digest_tasks(dict(enumerate(tasks))),
+        "verifier": [Objective.of(simulator).verifier, world.verifier_code(simulator.keywords["verifier"])],
+        "world's settings": world.config.model_dump(mode="json", include={"family", "options", "quality", "env"}),
+    }
 
 
-def _world_settings(simulator: Simulator) -> dict[str, Any]:
-    return simulator.world.config.model_dump(mode="json", include={"family", "options", "quality", "env"})
+def policy_env(env: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the training's env keywords that become its policy's defaults."""
+    return {key: value for key, value in env.items() if key not in MACHINE_SETTINGS}
+
+
+def read_training(path: Path, overrides: Mapping[str, Any]) -> TrainConfig:
+    """Return the config in a YAML file. Its settings for the chosen world, under `worlds`, win over its others."""
+    values = read_yaml(path)
+    worlds = _ByWorld.parse({"worlds": values.pop("worlds", {})}).worlds
+    world = str({**values, **overrides}.get("world", TrainConfig.model_fields["world"].default))
+    return parse_training(merge(values, worlds.get(world, {}), overrides))
 
 
 def parse_training(values: Mapping[str, Any]) -> TrainConfig:

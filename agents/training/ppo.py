@@ -20,8 +20,16 @@ from soto_agents.policies.network import PolicyNetwork
 from soto_agents.policies.sb3 import NetworkPolicy
 from soto_agents.policies.search import SearchPolicy, SearchShape
 from soto_agents.policies.tokens import TokenPolicy, TokenShape
-from soto_agents.policy_files import DESCRIPTION, PolicyInfo, WorldStamp, load_network, read_policy_info, save_policy
-from soto_agents.training import Progress, TrainConfig, describe_inputs
+from soto_agents.policy_files import (
+    DESCRIPTION,
+    Objective,
+    PolicyInfo,
+    WorldStamp,
+    load_network,
+    read_policy_info,
+    save_policy,
+)
+from soto_agents.training import Progress, TrainConfig, describe_inputs, policy_env
 from soto_agents.training.checkpoints import CHECKPOINT, load_checkpoint, save_checkpoint
 from soto_agents.training.log import Log
 from soto_env.envs.sb3 import make_sb3_env
@@ -29,6 +37,7 @@ from soto_env.errors import SotoError
 from soto_env.evaluation.batches import Batch, split_batches
 from soto_env.evaluation.runner import Evaluator
 from soto_env.evaluation.summary import summarize
+from soto_env.isolation import isolated
 from soto_env.prompts.sets import load_tasks
 from soto_env.randomness import as_seeds, derive_seeds
 from soto_env.search import Simulator
@@ -78,6 +87,7 @@ class PPOConfig(TrainConfig):
     held_out: PositiveInt = 200
     ppo: Hyperparameters = Hyperparameters()
 
+    @isolated
     def run(self, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
         training = _Training(self, folder, progress or (lambda *_: None))
         with self.claim(folder, training.inputs, may_change=("steps",)):
@@ -186,7 +196,8 @@ class _Training:
             model.env.seed(seed)
             steps = min(config.checkpoint_every, config.steps - model.num_timesteps)
             try:
-                model.learn(steps, ConvertCallback(report), reset_num_timesteps=False)
+                with torch.enable_grad():
+                    model.learn(steps, ConvertCallback(report), reset_num_timesteps=False)
                 diverged = not all(weight.isfinite().all() for weight in self.network.parameters())
             except ValueError as error:  # This is how torch's distributions refuse logits that have blown up.
                 if not (diverged := "to satisfy the constraint" in str(error)):
@@ -232,8 +243,9 @@ class _Training:
         info = PolicyInfo(
             kind="search" if self.frontier else "tokens",
             world=self.world,
+            objective=Objective.of(self.simulator).with_weights(self.simulator),
             network=self.shape.model_dump(),
-            env=self.env,
+            env=policy_env(self.env),
             search=self.frontier.model_dump(mode="json", exclude_unset=True) if self.frontier else {},
             training={"config": self.config.model_dump(mode="json"), "curve": self.curve},
         )

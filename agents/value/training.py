@@ -1,4 +1,4 @@
-"""`soto train` for value networks: search, record, fit, and search again with the result."""
+"""`soto train` for critics: search, record, fit, and compare the result with the untrained agents."""
 
 import time
 from collections.abc import Sequence
@@ -6,43 +6,52 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from soto_agents.base import SearchAgent, check_budget
 from soto_agents.best_of_n import BestOfN
 from soto_agents.policy_files import DESCRIPTION, WEIGHTS, PolicyInfo, read_policy_info, save_policy
-from soto_agents.recordings import Source, check_recording, digest_recordings, read_recordings, record
-from soto_agents.training import Progress, TrainConfig, describe_inputs
+from soto_agents.recorder import recording
+from soto_agents.recordings import Source, check_recording, digest_recordings, read_recordings
+from soto_agents.registry import make_agent
+from soto_agents.training import MACHINE_SETTINGS, Progress, TrainConfig, describe_inputs, policy_env
 from soto_agents.training.log import Log
 from soto_agents.value.agent import Learned
+from soto_agents.value.comparison import Comparison
+from soto_agents.value.critic import CriticShape
 from soto_agents.value.fitting import Fitting, fit
-from soto_agents.value.network import ValueShape
 from soto_env.errors import SotoError
+from soto_env.files import write_whole
+from soto_env.isolation import isolated
 from soto_env.prompts.sets import load_tasks
 from soto_env.randomness import as_seeds, derive_seeds
 from soto_env.search import Simulator
-from soto_env.search.config import EnvSettings
+from soto_env.search.config import EnvSettings, schedule_lengths
 from soto_env.settings import Settings
 from soto_env.tasks import Task
 from soto_env.worlds.registry import pick_device
+from soto_env.worlds.world import WorldConfig
 
 BATCH = 64  # Tasks in one file of the recording, which is the most that an interruption loses.
+NOT_COMPARED = "The learned agent was not compared with the untrained ones, which takes rounds and held-out prompts."
 
 
 class Round(Settings):
-    """Searches to record before the next fit. They are best-of-N until there is a network, and then guided by it.
+    """Searches to record before the next fit. They are best-of-N until there is a critic, and then guided by it.
 
     Attributes:
         settings: Those of the agent that searches.
+        relabel: How many other prompts each image is also scored against, unless the verifier is a dual encoder.
     """
 
     tasks: PositiveInt
     budget: float
     settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    relabel: NonNegativeInt = 0
 
 
 class ValueConfig(TrainConfig):
-    """Trains the network of the `learned` agent.
+    """Trains the critic of the `learned` agent.
 
     Attributes:
         recordings: Folders of earlier searches to start from. With no rounds, they are all it takes: no model loads.
@@ -50,80 +59,119 @@ class ValueConfig(TrainConfig):
 
     recordings: tuple[str, ...] = ()
     rounds: tuple[Round, ...] = ()
-    network: ValueShape = ValueShape()
+    network: CriticShape = CriticShape()
     fitting: Fitting = Fitting()
+    comparison: Comparison = Comparison()
 
+    @isolated
     def run(self, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
-        stages: list[Round | None] = [*([None] if self.recordings else []), *self.rounds]
-        if not stages:
-            raise SotoError("Training a value network needs 'recordings' to learn from, or 'rounds' of searches.")
-        with self.claim(folder, self._check(stages)):
-            figures = read_policy_info(folder).training["stages"] if (folder / DESCRIPTION).exists() else []
-            if figures and not ((folder / WEIGHTS).exists() and figures[-1].get("recordings") == self._listing()):
-                figures = figures[:-1]  # Its searches are recorded, so only its fit is repeated.
-            for index in range(len(figures), len(stages)):
-                figures = [*figures, self._stage(folder, index, stages, figures, progress or (lambda *_: None))]
-        result = {name: value for name, value in figures[-1].items() if name != "recordings"}
-        return result | {"seconds": sum(stage["seconds"] for stage in figures)}
+        training = _Training(self, folder, progress or (lambda *_: None))
+        with self.claim(folder, training.inputs):
+            return training.run()
 
-    def _listing(self) -> str:
-        return digest_recordings([*map(Path, self.recordings)])
 
-    def _check(self, stages: Sequence[Round | None]) -> dict[str, Any]:
-        """Refuse now what would otherwise fail after a round of searches. Return the run's inputs."""
-        EnvSettings.parse(self.env)
-        as_seeds([self.seed])
-        for index, stage in enumerate(stages):
+class _Training:
+    """One run. A stage is a round, or None for the given recordings, and each ends with a fit that is saved."""
+
+    def __init__(self, config: ValueConfig, folder: Path, progress: Progress) -> None:
+        """Refuse now what would otherwise fail after a round of searches, whose settings then bind the folder."""
+        self.config, self.folder, self.progress = config, folder, progress
+        self.given, self.own = [*map(Path, config.recordings)], folder / "recording"
+        self.stages: list[Round | None] = [*([None] if self.given else []), *config.rounds]
+        if not self.stages:
+            raise SotoError("Training a critic needs 'recordings' to learn from, or 'rounds' of searches.")
+        self.schedule = EnvSettings.resolve(WorldConfig.parse({}), config.env).schedule
+        as_seeds([config.seed])
+        check_budget(config.comparison.budget)
+        for name in config.comparison.agents:
+            make_agent(name)
+        for index, stage in enumerate(self.stages):
             if stage:
                 check_budget(stage.budget)
                 (Learned if index else BestOfN).parse(stage.settings)
-        if not self.rounds:
-            return {}
-        simulator, tasks = self._searching()
-        source = Source.of(simulator, tasks[0].prompt)
-        self.network.check(source.world)
-        for folder in map(Path, self.recordings):
-            check_recording(folder, source)
-        if not self.recordings and simulator.schedule[-1] < source.world.max_length:
-            raise SotoError(f"The schedule must reach {source.world.max_length} tokens, to give final scores.")
-        return describe_inputs(simulator, tasks)
+        self.inputs: dict[str, Any] = {}
+        self.held_out: Sequence[Task] = ()
+        if config.rounds:
+            self.simulator = simulator = Simulator(config.world, config.verifier, config.device, **config.env)
+            tasks = load_tasks(config.prompts or simulator.world.config.prompts)
+            simulator.prepare(tasks)
+            self.inputs, (self.tasks, self.held_out) = describe_inputs(simulator, tasks), config.comparison.split(tasks)
+            source, self.schedule = Source.of(simulator, tasks[0].prompt), simulator.schedule
+            for recorded in (*self.given, self.own):
+                check_recording(recorded, source)
 
-    def _searching(self) -> tuple[Simulator, Sequence[Task]]:
-        simulator = Simulator(self.world, self.verifier, self.device, **self.env)
-        tasks = load_tasks(self.prompts or simulator.world.config.prompts)
-        simulator.prepare(tasks)
-        return simulator, tasks
+    def run(self) -> dict[str, Any]:
+        folder = self.folder
+        figures = read_policy_info(folder).training["stages"] if (folder / DESCRIPTION).exists() else []
+        if not (folder / WEIGHTS).exists():
+            figures = []  # The searches are recorded, so only the fits are repeated.
+        elif figures and figures[-1]["recordings"] != digest_recordings(self.given):
+            figures = figures[:-1]
+        for index in range(len(figures), len(self.stages)):
+            figures = [*figures, self._stage(index, figures)]
 
-    def _stage(
-        self, folder: Path, index: int, stages: Sequence[Round | None], earlier: list[Any], progress: Progress
-    ) -> dict[str, Any]:
-        """Record a round, fit a new network to all that has been recorded, and save it. Return its figures."""
-        started, own, device = time.perf_counter(), folder / "recording", pick_device(self.device)
-        if stage := stages[index]:
-            agent = Learned.parse(stage.settings | {"policy": str(folder)}) if index else BestOfN.parse(stage.settings)
-            self._record(agent, stage, index, own, progress)
-        progress(index, len(stages), f"fit {index + 1} of {len(stages)}")
-        listing = self._listing()
-        source, nodes = read_recordings([*map(Path, self.recordings), *([own] if stage else [])])
-        network, explained = fit(nodes, source.world, self.network, self.fitting, self.seed, device)
-        figures = {"nodes": len(nodes.scores), "explained": explained, "seconds": time.perf_counter() - started}
-        figures["recordings"] = listing
-        training = {"config": self.model_dump(mode="json"), "stages": [*earlier, figures]}
-        shape = network.shape.model_dump()
-        info = PolicyInfo(kind="value", world=source.world, network=shape, env=self.env, training=training)
-        save_policy(folder, info, network, torch.float16)
-        Log(folder).add({"held_out/explained_variance": explained}, len(nodes.scores))
+        info = read_policy_info(folder)
+        if "comparison" not in info.training:
+            info = info.model_copy(update={"training": info.training | {"comparison": self._compare()}})
+            write_whole(folder / DESCRIPTION, [info.to_bytes()])
+        seconds = sum(stage["seconds"] for stage in figures)
+        last = {"nodes": figures[-1]["nodes"], "explained": figures[-1]["explained"], "seconds": seconds}
+        return last | info.training["comparison"]
+
+    def _stage(self, index: int, earlier: list[Any]) -> dict[str, Any]:
+        """Record a round, fit a new critic to all that has been recorded, and save it. Return its figures."""
+        config, started, stage = self.config, time.perf_counter(), self.stages[index]
+        if stage:
+            agent = Learned.open(self.folder, **stage.settings) if index else BestOfN.parse(stage.settings)
+            self._record(agent, stage, index)
+        searched, listing = time.perf_counter(), digest_recordings(self.given)
+        source, nodes = read_recordings([*self.given, *([self.own] if stage else [])])
+        if nodes.lengths.max() < (end := schedule_lengths(self.schedule, source.world.max_length)[-1]):
+            raise SotoError(f"The recordings hold no complete sequence of {end} tokens, so no final score.")
+
+        def report(step: int) -> None:
+            self.progress(step + 1, config.fitting.steps, f"fit {index + 1} of {len(self.stages)}")
+
+        device = pick_device(config.device)
+        critic, explained = fit(source, nodes, config.network, config.fitting, config.seed, device, report)
+        figures = {
+            "nodes": len(nodes.scores),
+            "explained": explained,
+            "seconds": time.perf_counter() - started,
+            "search_seconds": searched - started,
+            "recordings": listing,
+        }
+        prior = {"prior": source.objective.prior} if source.objective.prior else {}
+        info = PolicyInfo(
+            kind="value",
+            world=source.world,
+            objective=source.objective,
+            network=critic.layout.model_dump(),
+            env=prior | policy_env(config.env),
+            training={"config": config.model_dump(mode="json"), "stages": [*earlier, figures]},
+        )
+        save_policy(self.folder, info, critic, torch.float16)
+        Log(self.folder).add({"held_out/explained_variance": explained}, len(nodes.scores))
         return figures
 
-    def _record(self, agent: SearchAgent, stage: Round, index: int, folder: Path, progress: Progress) -> None:
-        simulator, tasks = self._searching()
-        seed = derive_seeds(as_seeds([self.seed]), index)
+    def _record(self, agent: SearchAgent, stage: Round, index: int) -> None:
+        seed, tasks = derive_seeds(as_seeds([self.config.seed]), index), self.tasks
         order = torch.randperm(len(tasks), generator=torch.Generator().manual_seed(int(seed))).tolist()
         size = min(BATCH, len(tasks))  # A prompt that stood twice in a batch would get the same search twice.
+        agent, simulator = agent.resolve(self.simulator)
         for start in range(0, stage.tasks, size):
             name = f"round-{index}-task-{start}"
-            if not (folder / f"{name}.safetensors").exists():
+            if not (self.own / f"{name}.safetensors").exists():
                 batch = [tasks[order[turn % len(tasks)]] for turn in range(start, min(start + size, stage.tasks))]
-                answers = agent.search(simulator, batch, stage.budget, int(derive_seeds(seed, start)))
-                record(folder, simulator, answers, name)
-            progress(min(start + size, stage.tasks), stage.tasks, f"searching for fit {index + 1}")
+                with recording(self.own, simulator, batch, name, stage.relabel):
+                    agent.search(simulator, batch, stage.budget, int(derive_seeds(seed, start)))
+            self.progress(min(start + size, stage.tasks), stage.tasks, f"searching for fit {index + 1}")
+
+    def _compare(self) -> dict[str, Any]:
+        config = self.config
+        if not (self.held_out and config.comparison.agents):
+            return {"verdict": NOT_COMPARED}
+        # Each agent keeps its own tuned settings, so the training's must not bind the others.
+        keywords = {key: value for key, value in config.env.items() if key in ("prior", "quality", *MACHINE_SETTINGS)}
+        simulator = Simulator(self.simulator.world, config.verifier, **keywords)
+        return config.comparison.run(Learned.open(self.folder), simulator, self.held_out, config.seed, self.progress)

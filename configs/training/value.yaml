@@ -1,9 +1,16 @@
-# The network of the `learned` agent in sprites.
+# The critic of the `learned` agent. A world that has no entry under `worlds` gets a small first training.
 method: value
-world: sprites
-env: {temperature: 0.8}
-network: {parts: 4}  # The world embeds each of a prompt's four phrases on its own.
-fitting: {steps: 6000, rate: 0.006}
 rounds:
-  - {tasks: 8192, budget: 11}
-  - {tasks: 4096, budget: 11, settings: {width: 1, children: 16, trust: 0.02, jitter: 0}}
+  - {tasks: 512, budget: 8, relabel: 3}
+worlds:
+  sprites:
+    env: {temperature: 0.9}
+    rounds:
+      - {tasks: 8192, budget: 16}
+    fitting: {steps: 10000}
+    comparison: {prompts: 200}
+  ddpm-cifar:
+    rounds:
+      - {tasks: 128, budget: 16}
+    fitting: {rate: 0.003}
+    comparison: {prompts: 16, budget: 4}

@@ -18,10 +18,12 @@ from soto_env.protocols import Quality
 
 @pytest.fixture(scope="module")
 def agent_for(tmp_path_factory):
-    """Make any agent for any world. A toy world's value network is fitted on the spot."""
+    """Make any agent for any world. A toy world's critic is fitted on the spot."""
     folders = {}
 
     def make(name, world, prior="conditional", **settings):
+        if name == "learned":
+            settings["transfer"] = True  # Some tests change the prior or the verifier.
         if name != "learned" or not isinstance(world, ToyWorld):
             return make_agent(name, **settings)
         if (key := (type(world), world.sizes, prior)) not in folders:

@@ -74,10 +74,10 @@ def test_every_family_has_a_tiny_copy():
 @pytest.mark.usefixtures("no_plots")
 @pytest.mark.parametrize("device", ["cpu", ON_CUDA])
 @pytest.mark.parametrize(("family", "name"), [(family, name) for family in COPIES for name in COPIES[family]])
-def test_search_eval_record_report_and_check(family, name, device, soto, downloads, tmp_path):
+def test_search_eval_record_train_report_and_check(family, name, device, soto, downloads, tmp_path):
     world = COPIES[family][name](tmp_path / "world", downloads)
     assert read_world_config(world).family == family
-    prompts = ["1", "207"] if name == "c2i" else PROMPTS
+    prompts, more = (["1", "207"], ["2", "3"]) if name == "c2i" else (PROMPTS, ["a cat", "a blue kite"])
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
 
     def run(*arguments):
@@ -95,6 +95,11 @@ def test_search_eval_record_report_and_check(family, name, device, soto, downloa
 
     recorded = read_recordings([tmp_path / "recording"])[1]
     assert all(torch.isclose(recorded.scores, torch.tensor(result["score"])).any() for result in results)
+
+    small = ["rounds=[{tasks: 2, budget: 2, relabel: 1}]", "fitting={steps: 2, batch: 4}", "network.width=4"]
+    small += ["comparison={budget: 2, agents: [best-of-n]}", f"prompts={json.dumps([*prompts, *more])}"]
+    assert "1 held-out" in run("train", "--config", "value", "--out", "critic", "--set", *small)["verdict"]
+    assert 2 < run("search", prompts[0], "--agent", "critic", "--budget", "4", "--out", "learned")["spent"] <= 4
 
     assert soto("report", "run", "--out", "report.html")[0] == 0
     assert results[1]["prompt"] in (tmp_path / "report.html").read_text()

@@ -137,7 +137,7 @@ def test_a_stamp_tells_retraining_from_a_change_of_precision():
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("policy.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "version is 2"),
+        ("policy.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 3'), "version is 3"),
         ("policy.json", lambda data: data.replace(b'"tokens"', b'"os:system"'), "unknown kind 'os:system'"),
         ("policy.json", lambda data: data.replace(b'"width": 8', b'"width": 6'), "does not match its config"),
         ("policy.json", lambda data: data[:50], "Cannot read"),

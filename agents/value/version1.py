@@ -1,8 +1,9 @@
-"""The value network.
+"""The value network of policies in format version 1. It still runs, but is no longer trained.
 
 Shapes: B prefixes of up to N tokens with F features each, K candidates, prompts of M parts with E numbers each.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -11,8 +12,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from soto_agents.policy_files import WorldStamp
-from soto_env.errors import SotoError
+from soto_agents.value.critic import Critic, Memory
+from soto_env.search import Simulator
+from soto_env.search.state import Proposal
 from soto_env.settings import Settings
+from soto_env.tasks import Task
 
 
 class ValueShape(Settings):
@@ -30,13 +34,8 @@ class ValueShape(Settings):
     hidden: Annotated[int, Field(ge=1, le=4096)] = 128
     words: Annotated[int, Field(ge=1, le=100_000_000)] = 8192
 
-    def check(self, world: WorldStamp) -> None:
-        """Refuse a world whose prompts this shape cannot read."""
-        if world.prompt_features % self.parts:
-            raise SotoError(f"A prompt's {world.prompt_features} features do not make {self.parts} equal 'parts'.")
 
-
-class ValueNetwork(nn.Module):
+class ValueNetwork(Critic):
     """Predicts a prefix's final score, and its own, from a sum over its tokens, so a candidate costs one more term.
 
     A token's *profile* is the mean embedding of the prompts that it was recorded with. Its product with a part of the
@@ -72,6 +71,15 @@ class ValueNetwork(nn.Module):
             nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, hidden), nn.SiLU(), nn.Linear(hidden, 2)
         )
 
+    def start(self, simulator: Simulator, tasks: Sequence[Task]) -> Memory:
+        return [simulator.embed_prompts([task.prompt for task in tasks])]
+
+    def values(self, simulator: Simulator, memory: Memory, proposal: Proposal, length: int) -> tuple[Tensor, Memory]:
+        (prompts,), tokens = memory, torch.cat([proposal.stem.tokens[:, :length], proposal.tokens], 1)
+        positions = torch.arange(tokens.shape[1], device=tokens.device).clamp_max(length)
+        terms = self.terms(prompts, positions[None], tokens, simulator.token_features(tokens))
+        return self(prompts, terms[:, :length].sum(1, keepdim=True) + terms[:, length:])[..., 0], memory
+
     def terms(self, prompts: Tensor, positions: Tensor, tokens: Tensor, features: Tensor) -> Tensor:
         """Return what `tokens` [B, K] at `positions` add to the sum, as [B, K, (1 + M) * width]."""
         words = self.lookup(positions * self.vocab_size + tokens)
@@ -92,9 +100,7 @@ class ValueNetwork(nn.Module):
         places = torch.searchsorted(self.keys, keys).clamp_max(len(self.keys) - 1)
         return torch.where(self.keys[places] == keys, places, len(self.keys))
 
-    def flops(self, length: int, candidates: int) -> float:
-        """Return the cost of valuing the candidates of one prefix."""
-
+    def flops(self, previous: int, length: int, candidates: int) -> float:
         def cost(*modules: nn.Module) -> int:
             return sum(2 * weight.numel() for module in modules for weight in module.parameters())
 
