@@ -4,7 +4,7 @@ from tiny_worlds import Brightness
 
 from soto_agents import Beam
 from soto_env import Simulator, SotoError
-from soto_env.evaluation.runner import Evaluator
+from soto_env.evaluation.runner import Batch, Evaluator
 from soto_env.tasks import Task
 
 FREE = "a dragon at sunset"
@@ -15,7 +15,7 @@ def test_only_prompts_in_the_grammar_are_judged(prior):
     tasks = [Task(FREE), Task("a red car")]
     evaluator = Evaluator(Beam(), Simulator("sprites", Brightness(), "cpu", prior=prior), 4)
     evaluator.load(tasks)
-    assert [done.result.correct for done in evaluator.run(dict(enumerate(tasks)))] == [None, False]
+    assert [done.result.correct for done in evaluator.run(Batch(tasks=dict(enumerate(tasks)), seed=0))] == [None, False]
 
 
 @pytest.mark.parametrize("name", ["SoTo/Tokens-v0", "SoTo/Search-v0"])
