@@ -27,7 +27,13 @@ Memory = list[Tensor]
 
 
 class Critic(nn.Module):
-    """Predicts the final score that each candidate leads to, in standard deviations of the score."""
+    """Predicts the final score that each candidate leads to, in standard deviations of the score.
+
+    Attributes:
+        horizon: How many of a sequence's first tokens it values, if not all. The prior fills in the others.
+    """
+
+    horizon: int | None = None
 
     @abstractmethod
     def start(self, simulator: Simulator, tasks: Sequence[Task]) -> Memory:
@@ -50,6 +56,7 @@ class CriticShape(Settings):
         depth: The transformer's blocks.
         hidden: Of the MLPs, by default three times the width.
         words: The most tokens that get vectors of their own. Rarer ones are known only by their features.
+        horizon: How many of a sequence's first tokens it reads and chooses, by default all.
         parts: For recordings of version 1, the equal parts that a prompt's pooled embedding is cut into.
     """
 
@@ -57,6 +64,7 @@ class CriticShape(Settings):
     depth: Annotated[int, Field(ge=1, le=64)] = 4
     hidden: Size | None = None
     words: Annotated[int, Field(ge=1, le=10_000_000)] = 8192
+    horizon: PositiveInt | None = None
     parts: Size = 1
 
 
@@ -94,7 +102,7 @@ class FittedCritic(Critic):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.layout, self.hidden = layout, layout.hidden or 3 * layout.width
+        self.layout, self.horizon, self.hidden = layout, layout.horizon, layout.hidden or 3 * layout.width
         self.register_buffer("center", torch.zeros(layout.embedding or 1))
         self.register_buffer("scales", torch.ones(3))
         self.register_buffer("text_center", torch.zeros(layout.text[1]))

@@ -101,9 +101,10 @@ class DiffusionCritic(FittedCritic):
         """An unfinished node's sample is the image that was scored, so it teaches as a finished one does."""
         assert nodes.samples is not None
         clean, (labels, goals) = nodes.samples[rows].float(), self.targets(nodes, rows)
-        steps = torch.full_like(rows, end - 1)
+        size = min(end, self.horizon or end)
+        steps = torch.full_like(rows, size - 1)
         if self.training:
-            steps = torch.randint(end, rows.shape, generator=generator, device=rows.device)
+            steps = torch.randint(size, rows.shape, generator=generator, device=rows.device)
             clean = _augment(clean, generator, flip=self.text is None)
         signal, noise, _ = self.noise_levels[steps, :, None, None, None].unbind(1)
         predictions = self(signal * clean + noise * torch.empty_like(clean).normal_(generator=generator), steps)

@@ -47,7 +47,7 @@ class Guide:
             best = (best + torch.arange(size, device=best.device)[:, None] * merits.shape[1]).flatten()
             parents = best // self.children
             beams, memory = simulator.advance(beams[parents], best % self.children), [part[parents] for part in memory]
-        return beams
+        return simulator.complete(beams) if len(self._lengths(simulator)) < len(simulator.schedule) else beams
 
     def plan(self, simulator: Simulator, budget: float, width: int) -> tuple["Guide", int]:
         """Return the guide and the number of samples that spend a budget, at about `width` beams a sample.
@@ -60,7 +60,7 @@ class Guide:
 
         if not fits(1):
             return replace(self, children=largest(lambda n: fits(1, children=n), 1, self.children)), 1
-        choices = len(simulator.schedule) - 1
+        choices = max(len(self._lengths(simulator)) - 1, 0)
         wanted = replace(self, extra=(width - 1) * choices).cost(simulator)
         nearest = affordable(simulator, wanted, budget + wanted / simulator.costs.unit / 2)
         count = affordable(simulator, self.cost(simulator), budget, nearest)
@@ -70,8 +70,8 @@ class Guide:
 
     def cost(self, simulator: Simulator) -> float:
         """Return the most FLOPs that one sample takes, with its scoring."""
-        price, beams = simulator.price(np.array((0, *simulator.schedule[:-1]))), 1
-        total = float(price.score[-1])
+        price, beams = simulator.price(np.array((0, *simulator.schedule))), 1
+        total = float(price.finish[len(self._lengths(simulator))])
         for step, (previous, length, kept) in enumerate(self._steps(simulator)):
             total += beams * (price.propose[step] + self.critic.flops(previous, length, self.children))
             total, beams = total + kept * price.advance[step], kept
@@ -79,14 +79,18 @@ class Guide:
 
     def widest(self, simulator: Simulator) -> int:
         """Return the most beams that one sample holds at once."""
-        return max(kept for _, _, kept in self._steps(simulator))
+        return max((kept for _, _, kept in self._steps(simulator)), default=1)
 
     def _steps(self, simulator: Simulator) -> Iterator[tuple[int, int, int]]:
-        """Yield the prefix's length at the step before and at each step's choice, and the beams that it keeps."""
-        schedule, previous, kept = simulator.schedule, -1, 1
-        share, rest = divmod(self.extra, max(len(schedule) - 1, 1))
-        for step, (start, end) in enumerate(pairwise((0, *schedule))):
-            length = start if simulator.settings.branch_at == "first" else end - 1
-            kept = 1 if end == schedule[-1] else min(1 + share + (step < rest), kept * self.children)
+        """For each guided step, yield the lengths at the last choice and at its own, and the beams that it keeps."""
+        lengths, kept = self._lengths(simulator), 1
+        share, rest = divmod(self.extra, max(len(lengths) - 1, 1))
+        for step, (previous, length) in enumerate(pairwise((-1, *lengths))):
+            kept = 1 if length == lengths[-1] else min(1 + share + (step < rest), kept * self.children)
             yield previous, length, kept
-            previous = length
+
+    def _lengths(self, simulator: Simulator) -> list[int]:
+        """Return the prefix's length at each choice within the critic's horizon."""
+        first = simulator.settings.branch_at == "first"
+        lengths = [start if first else end - 1 for start, end in pairwise((0, *simulator.schedule))]
+        return [length for length in lengths if self.critic.horizon is None or length < self.critic.horizon]

@@ -49,7 +49,9 @@ class TokenCritic(FittedCritic):
 
     def calibrate(self, nodes: Nodes, rows: Tensor) -> None:
         super().calibrate(nodes, rows)
-        counts = torch.searchsorted(nodes.ids, nodes.tokens).flatten().bincount(minlength=len(nodes.ids))
+        counts = torch.searchsorted(nodes.ids, nodes.tokens[:, : self.horizon].flatten()).bincount(
+            minlength=len(nodes.ids)
+        )
         self.ids = nodes.ids[counts.argsort(descending=True, stable=True)[: len(self.ids)]].sort().values
         spreads = nodes.features.std(0, correction=0).clamp_min(1e-3)
         self.feature_moments = torch.stack([nodes.features.mean(0), spreads])
@@ -89,13 +91,14 @@ class TokenCritic(FittedCritic):
         """
         assert nodes.relabelled is not None
         (text, mask), targets = self.read_recorded(nodes, rows), self.targets(nodes, rows)
-        tokens, lengths, labels = nodes.tokens[rows, :end], nodes.lengths[rows, None], targets[0][:, None]
+        size, labels = min(end, self.horizon or end), targets[0][:, None]
+        tokens, lengths = nodes.tokens[rows, :size], nodes.lengths[rows, None].clamp_max(size)
         features = nodes.features[torch.searchsorted(nodes.ids, tokens)]
         inputs = torch.cat([F.pad(self.text(text), (0, 0, 0, 1)), self._embed(tokens, features)], 1)
         hidden = self._run(inputs, mask, [])[0][:, mask.shape[1] :]
 
-        places = torch.arange(end + 1, device=rows.device)
-        finished, drawn, last = lengths == end, ~nodes.relabelled[rows, None], places == lengths
+        places = torch.arange(size + 1, device=rows.device)
+        finished, drawn, last = nodes.lengths[rows, None] == end, ~nodes.relabelled[rows, None], places == lengths
         final, own = self.final(hidden), self.own(hidden.take_along_dim(lengths[..., None], 1))
         changes = (self.direction(hidden[:, :-1]) * self._describe(tokens, features)) @ self.change.T
         logits = self.next_token(hidden[:, :-1]) @ self.vectors.T

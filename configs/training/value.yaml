@@ -2,15 +2,17 @@
 method: value
 rounds:
   - {tasks: 512, budget: 8, relabel: 3}
+fitting: {batch: 64}
 worlds:
   sprites:
     env: {temperature: 0.9}
-    rounds:
-      - {tasks: 8192, budget: 16}
-    fitting: {steps: 10000}
+    rounds:  # One flow step ranks images as well as four do.
+      - {tasks: 3800, budget: 24, settings: {env: {quality: {steps: 1}}}}
+    network: {horizon: 9}  # Later tokens draw the backdrop.
+    fitting: {steps: 6000, batch: 256}
     comparison: {prompts: 200}
   ddpm-cifar:
     rounds:
-      - {tasks: 128, budget: 16}
-    fitting: {rate: 0.003}
+      - {tasks: 768, budget: 16}
+    fitting: {steps: 6000, batch: 512, rate: 0.003}
     comparison: {prompts: 16, budget: 4}

@@ -127,6 +127,14 @@ def test_reading_tokens_step_by_step_gives_the_values_that_training_saw(trained)
     assert values[0, 0].item() == pytest.approx(critic.loss(nodes, rows, 7, None)[1].item(), abs=0.01)
 
 
+def test_past_its_horizon_a_critic_leaves_the_tokens_to_the_prior(trained, tmp_path):
+    simulator, folder = trained["tokens, score"]
+    config = {"method": "value", "recordings": [str(folder.parent / "nodes")], "fitting": {"steps": 2}}
+    parse_training(config | {"network": {"width": 16, "horizon": 3}}).run(tmp_path / "short")
+    (answer,) = make_agent(str(tmp_path / "short")).search(simulator, PROMPTS[:1], 6)
+    assert any(answer.actions[:3]) and answer.actions[3:] == (0,) * 5 and 5.8 < answer.spent <= 6
+
+
 def test_a_diffusion_critic_never_picks_one_noise_twice(trained):
     simulator, folder = trained["diffusion, embedding"]
     for answer in make_agent(str(folder)).search(simulator, UNSEEN, 3):
