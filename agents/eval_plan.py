@@ -3,8 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,8 +21,6 @@ from soto_env.worlds import World, load_world
 
 if TYPE_CHECKING:
     from soto_agents.run_config import EvalConfig
-
-REFERENCE_VERIFIER = "dino"  # DreamSim, the paper's choice, cannot be downloaded.
 
 
 @dataclass(frozen=True)
@@ -62,10 +59,8 @@ def make_plan(config: "EvalConfig") -> Plan:
     _check_benchmark(config, world)
     listed = load_tasks(config.prompts)
     tasks = limit_tasks(listed, config.limit)
-    if _ignores_references(config, world, listed):
-        given = {name: getattr(config, name) for name in config.model_fields_set}  # The default agent may change.
-        config = config.parse(given | {"verifier": REFERENCE_VERIFIER})
-        resolved = config.resolved()
+    if not config.extra_verifiers and (suited := config.for_tasks(listed)) is not config:
+        config, resolved = suited, suited.resolved()
     manifest = Manifest(
         config=config.model_dump(mode="json"),
         resolved=resolved,
@@ -78,17 +73,6 @@ def make_plan(config: "EvalConfig") -> Plan:
     # The verifiers run as they were recorded, even if their files are edited meanwhile.
     recorded = {"verifier": config.verifier and resolved["verifier"], "extra_verifiers": resolved["extra_verifiers"]}
     return Plan(config.model_copy(update=recorded), manifest, tasks, batches)
-
-
-def _ignores_references(config: "EvalConfig", world: World, tasks: Sequence[Task]) -> bool:
-    """Whether all tasks have a reference image, and the default verifier, the only one, would not look at it."""
-    if config.verifier is not None or config.extra_verifiers or not (tasks and all(task.reference for task in tasks)):
-        return False
-    try:
-        world.check_verifier(None, [replace(world.prepare(tasks[0]), reference=None)])
-    except SotoError:
-        return False
-    return True
 
 
 def _check_benchmark(config: "EvalConfig", world: World) -> None:

@@ -1,13 +1,13 @@
 """How the layers of a run's settings combine: a `--config` file, a study's variants, and flags."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from soto_agents.registry import setting_names
 from soto_agents.run_config import RunConfig
 from soto_env.errors import SotoError
 from soto_env.search.config import EnvSettings
-from soto_env.settings import check_names, find_config, merge, nest, parse_assignments, read_yaml
+from soto_env.settings import check_names, find_config, merge, nest, read_yaml
 from soto_env.verifiers import describe_verifier
 from soto_env.worlds.registry import DEFAULT_WORLD, read_world_config
 
@@ -44,9 +44,9 @@ def combine(*layers: Mapping[str, Any]) -> Layer:
     return merged
 
 
-def assign(kind: type[RunConfig], below: Mapping[str, Any], assignments: Iterable[str]) -> Layer:
-    """Combine a layer with `--set` flags, in which `env.` and `settings.` may be left out unless that is ambiguous."""
-    values = parse_assignments(assignments)
+def assign(kind: type[RunConfig], below: Mapping[str, Any], assigned: Mapping[str, Any]) -> Layer:
+    """Combine a layer with that of `--set`, where `env.` and `settings.` may be left out unless it is ambiguous."""
+    values = dict(assigned)
     if isinstance(values.get("world"), Mapping):
         raise SotoError("To change a world's own settings, write a world file with 'base: NAME'.")
     if isinstance(values.get("agent"), Mapping):

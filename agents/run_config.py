@@ -1,6 +1,7 @@
 """Everything that decides a run's results, as a `--config` file holds it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,11 +19,13 @@ from soto_env.evaluation.running import Progress
 from soto_env.plugins import Plugin, loaded_plugins
 from soto_env.search import Agent, Simulator, Stop
 from soto_env.search.config import EnvSettings
-from soto_env.settings import Settings
+from soto_env.settings import Settings, merge
+from soto_env.tasks import Task
 from soto_env.verifiers import describe_verifier, parse_verifier
-from soto_env.worlds.registry import DEFAULT_WORLD, read_world_config
+from soto_env.worlds.registry import DEFAULT_WORLD, load_world, read_world_config
 
 MAX_SAMPLES = 1000
+REFERENCE_VERIFIER = "dino"  # DreamSim, the paper's choice, cannot be downloaded.
 
 Spec = str | dict[str, Any] | list[Any]
 
@@ -83,6 +86,19 @@ class RunConfig(Settings):
     def stop(self) -> Stop:
         return Stop(until=self.until, seconds=self.seconds)
 
+    def for_tasks(self, tasks: Sequence[Task]) -> Self:
+        """Return the config with `dino`, if all tasks have a reference image that the default verifier would ignore."""
+        if self.verifier is not None or not (tasks and all(task.reference for task in tasks)):
+            return self
+        world = load_world(self.world, "cpu" if isinstance(self.world, str) else None)
+        if world.config.verifier is None:  # Its class builds its own, which may well read references.
+            return self
+        try:
+            world.check_verifier(None, [replace(world.prepare(tasks[0]), reference=None)])
+        except SotoError:
+            return self
+        return self.parse(merge(self, {"verifier": REFERENCE_VERIFIER}))  # The default agent may change with it.
+
     def build(self) -> tuple[Agent, Simulator]:
         """Return the agent and its simulator, having checked the settings and loaded no model."""
         check_budget(self.budget)
@@ -133,7 +149,7 @@ class EvalConfig(RunConfig):
 
     prompts: str | tuple[str, ...]
     limit: PositiveInt | None = None
-    samples: int = Field(1, ge=1, le=MAX_SAMPLES)
+    samples: int = Field(default=1, ge=1, le=MAX_SAMPLES)
     extra_verifiers: dict[str, Spec] = {}  # noqa: RUF012
 
     def run(

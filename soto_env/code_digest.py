@@ -3,17 +3,19 @@
 import hashlib
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
-from soto_env.plugins import is_plugin
+from soto_env.plugins import initial_globals
 
 OUR_PACKAGES = ("soto_env", "soto_agents")
 PLAIN = (str, bytes, int, float, complex, PurePath, np.generic, type(None))
@@ -51,7 +53,7 @@ class _Walk:
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, Tensor):
-            self.hash.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+            self.hash.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray):
             yield value.tolist() if value.dtype == object else value.tobytes()
         elif isinstance(value, Mapping):
@@ -78,7 +80,7 @@ class _Walk:
         if not self._is_users(value.__module__):
             yield getattr(value, "__wrapped__", None)  # A library's decorator may hold the user's function.
             return
-        self.found_code, plugin = True, is_plugin(value.__module__)
+        self.found_code, plugin = True, initial_globals(value.__module__)
         yield value.__module__ if plugin else None
         # A plugin's text covers what its containers start with, and some of them are caches that fill as it runs.
         skipped = (dict, list, set) if plugin else ()
@@ -92,7 +94,8 @@ class _Walk:
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
         yield [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
         names = list(_names(value.__code__))
-        for used in (value.__globals__[name] for name in names if name in value.__globals__):
+        scope = plugin or value.__globals__  # A plugin may load a model into a global on first use.
+        for used in (scope[name] for name in names if name in scope):
             if isinstance(used, ModuleType) and self._is_users(used.__name__):
                 yield [vars(used).get(name) for name in names]
             elif not isinstance(used, skipped):
@@ -102,9 +105,15 @@ class _Walk:
         kind = type(value)
         yield kind
         if isinstance(value, nn.Module):
-            yield from (value.state_dict(), [type(module) for module in value.modules()])
-        elif self._is_users(kind.__module__) or _package(kind.__module__) in OUR_PACKAGES:
+            yield value.state_dict()
+            for module in value.modules():
+                yield type(module), [part for part in vars(module).values() if isinstance(part, PLAIN)]
+        elif isinstance(value, BaseModel):
+            yield [getattr(value, name) for name in type(value).model_fields]
+        elif isinstance(value, Namespace | SimpleNamespace) or self._is_users(kind.__module__):
             yield getattr(value, "__dict__", None)
+        elif _package(kind.__module__) in OUR_PACKAGES:  # An env or a world is recorded by its settings.
+            return
         else:
             yield getattr(value, "__dict__", {}).get("__wrapped__")
             yield from _networks(value, LIBRARY_DEPTH)

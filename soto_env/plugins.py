@@ -33,13 +33,13 @@ class Plugin:
 
     def load(self) -> None:
         """Run the file, unless this version has run. It replaces any earlier version."""
-        if self.module_name not in sys.modules:
+        if self.module_name not in _INITIAL:
             self._run()
         _LOADED[self.path] = self
 
     def members(self) -> Iterator[tuple[str, Any]]:
         """Yield the public classes that the file defines and the objects that it holds, each with its name."""
-        for variable, value in vars(sys.modules[self.module_name]).items():
+        for variable, value in _INITIAL[self.module_name].items():
             if variable.startswith("_"):
                 continue
             if not isinstance(value, type):
@@ -60,9 +60,11 @@ class Plugin:
             lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == module.__file__]
             place = f" at line {lines[-1]}" if lines else ""
             raise SotoError(f"The plugin {self.path} failed{place}: {type(error).__name__}: {error}") from error
+        _INITIAL[self.module_name] = dict(vars(module))
 
 
 _LOADED: dict[Path, Plugin] = {}
+_INITIAL: dict[str, dict[str, Any]] = {}
 
 
 def load_plugin(path: str | Path) -> None:
@@ -78,9 +80,9 @@ def loaded_plugins() -> tuple[Plugin, ...]:
     return tuple(_LOADED.values())
 
 
-def is_plugin(module_name: str) -> bool:
-    """Return whether a module is a loaded plugin."""
-    return any(plugin.module_name == module_name for plugin in _LOADED.values())
+def initial_globals(module_name: str) -> dict[str, Any] | None:
+    """Return a plugin's globals as they were when it had loaded, or None if the module is no plugin."""
+    return _INITIAL.get(module_name)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,10 @@ class RunOptions:
     """A built-in agent such as best-of-n, beam or halving, a plugin's, or a policy's folder. Default: the world's."""
     budget: Annotated[float | None, flag("B")] = None
     """The compute for each prompt, in full decodes with their scoring. Default: the world's, 64 in most."""
+    until: Annotated[float | None, flag("SCORE")] = None
+    """Stop a prompt's search once an image has this score."""
+    seconds: Annotated[float | None, flag("S")] = None
+    """Stop a prompt's search after this long, with the best image so far."""
     seed: Annotated[int | None, flag("N")] = None
     """Default: 0."""
     device: Annotated[str | None, flag("DEVICE")] = None
@@ -73,13 +77,14 @@ class RunOptions:
         """Combine the config file, the flags and `--set`. `more` holds a command's own flags, None if not given."""
         from soto_agents.layers import assign
         from soto_agents.run_config import RunConfig
+        from soto_env.settings import parse_assignments
 
         kind = kind or cast(type[C], RunConfig)
-        names = ("config", "world", "verifier", "agent", "budget", "seed", "device")
+        names = ("config", "world", "verifier", "agent", "budget", "until", "seconds", "seed", "device")
         flags = {name: getattr(self, name) for name in names} | more
         flags |= {"env.prior": self.prior, "settings.record": self.record and str(Path(self.record).absolute())}
         given = {name: value for name, value in flags.items() if value is not None}
-        return kind.parse(assign(kind, given, self.set))
+        return kind.parse(assign(kind, given, parse_assignments(self.set)))
 
     def make_folder(self, title: str) -> Path:
         """Create `--out`, or else a folder under runs/ that did not exist."""

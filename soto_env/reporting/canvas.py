@@ -3,29 +3,16 @@
 import textwrap
 
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
-from soto_env.search.decoding import to_pixels
-from soto_env.verifiers.backbones.preprocess import resize
+from soto_env.search.display import FAINT as FAINT
+from soto_env.search.display import KEPT as KEPT
+from soto_env.search.display import WINNER as WINNER
+from soto_env.search.display import to_pictures as to_pictures
 
-PAPER, INK, MUTED, FAINT, KEPT, WINNER = "#fbfaf7", "#1f2430", "#7b8190", "#d9dbe1", "#3f7fd9", "#f08c1a"
+PAPER, INK, MUTED = "#fbfaf7", "#1f2430", "#7b8190"
 MARGIN, HEADER = 64, 240
-MIN_VISIBLE_SIDE, ENLARGED_SIDE = 96, 224
 
 Point = tuple[int, int]
-
-
-def to_pictures(images: Tensor) -> list[Image.Image]:
-    """Convert images [B, 3, H, W] in [0, 1]."""
-    return [Image.fromarray(pixels) for pixels in to_pixels(images).cpu().numpy()]
-
-
-def enlarge(images: Tensor) -> Tensor:
-    """Scale tiny images [B, 3, H, W] up to the size at which CLIP reads them, in the way that it does itself."""
-    height, width = images.shape[-2:]
-    if min(height, width) >= MIN_VISIBLE_SIDE:
-        return images
-    return resize(images, ENLARGED_SIDE * height // min(height, width), ENLARGED_SIDE * width // min(height, width))
 
 
 def titled_canvas(size: Point, title: str, caption: str) -> Image.Image:

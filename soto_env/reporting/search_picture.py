@@ -1,8 +1,5 @@
 """A picture of a search: a row of candidates for each step, best first, with the answer's line picked out."""
 
-from collections.abc import Sequence
-from itertools import groupby
-
 from PIL import Image, ImageDraw
 
 from soto_env.reporting.canvas import (
@@ -20,7 +17,7 @@ from soto_env.reporting.canvas import (
     to_pictures,
     write,
 )
-from soto_env.search import Answer, Node, Simulator
+from soto_env.search import Answer, Simulator
 
 COLUMNS, MAX_ROWS, GRID_ROWS = 8, 9, 4
 THUMB, GAP, LABEL, LINKS, GUTTER, ANSWER = 192, 28, 44, 72, 220, 576  # Pixels.
@@ -29,8 +26,7 @@ THUMB, GAP, LABEL, LINKS, GUTTER, ANSWER = 192, 28, 44, 72, 220, 576  # Pixels.
 def draw_search(simulator: Simulator, answer: Answer, caption: str) -> Image.Image:
     """Draw an answer's trace. The candidates shown are decoded again if need be, free of charge."""
     trace = answer.trace
-    line = winning_line(answer)
-    rows = _rows(trace, line)
+    line, rows = answer.line(), _rows(answer)
     places = {
         index: (MARGIN + GUTTER + column * (THUMB + GAP), HEADER + row * (THUMB + LABEL + LINKS))
         for row, (_, indices) in enumerate(rows)
@@ -70,23 +66,15 @@ def draw_search(simulator: Simulator, answer: Answer, caption: str) -> Image.Ima
 
 
 def winning_line(answer: Answer) -> list[int]:
-    """The answer's index in its trace, then its ancestors'."""
-    trace = answer.trace
-    line = [max(i for i, node in enumerate(trace) if (node.tokens, node.seed) == (answer.tokens, answer.seed))]
-    while trace[line[-1]].parent >= 0:
-        line.append(trace[line[-1]].parent)
-    return line
+    return answer.line()
 
 
-def _rows(trace: Sequence[Node], line: Sequence[int]) -> list[tuple[str, list[int]]]:
+def _rows(answer: Answer) -> list[tuple[str, list[int]]]:
     """Choose what to show: each row's label and nodes. A search of one step fills several rows."""
-    order = sorted(range(len(trace)), key=lambda i: (trace[i].length, not trace[i].kept, -trace[i].score))
-    levels = [(length, list(indices)) for length, indices in groupby(order, lambda i: trace[i].length)]
-    room = COLUMNS * GRID_ROWS if len(levels) == 1 else COLUMNS
+    room = COLUMNS * GRID_ROWS if len({node.length for node in answer.trace}) == 1 else COLUMNS
     rows = []
-    for length, indices in levels[:-1][: MAX_ROWS - 1] + levels[-1:]:
-        shown = indices[: room - 1] + ([i for i in indices[room:] if i in line] or indices[room - 1 : room])
-        count = f"{len(shown)} of {len(indices)}" if len(shown) < len(indices) else f"{len(indices)} scored"
+    for length, scored, shown in answer.levels(MAX_ROWS, room):
+        count = f"{len(shown)} of {scored}" if len(shown) < scored else f"{scored} scored"
         label = f"{count_tokens(length)}\n{count}"
         rows += [("" if start else label, shown[start : start + COLUMNS]) for start in range(0, len(shown), COLUMNS)]
     return rows

@@ -1,12 +1,19 @@
 """What an agent is, and what it hands back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Protocol, Self
+
+from PIL import Image
 
 from soto_env.search.budgets import Reason
+from soto_env.search.display import FAINT, KEPT, WINNER, Card, enlarge, html_row, to_pictures
 from soto_env.search.simulator import Simulator
 from soto_env.tasks import Task
+
+SHOWN_LEVELS, SHOWN_NODES, NODE_PIXELS, ANSWER_PIXELS = 6, 6, 96, 256
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Answer:
         spent: The cost of the whole search, in units of budget.
         trace: Every candidate scored, parents first.
         stopped: What ended the search early, if anything did.
+        others: The next best images, if a search was asked to keep several.
     """
 
     task: Task
@@ -52,6 +60,39 @@ class Answer:
     settings: Mapping[str, Any]
     trace: tuple[Node, ...] = field(default=(), repr=False)
     stopped: Reason | None = None
+    others: tuple["Answer", ...] = field(default=(), repr=False)
+
+    @cached_property
+    def image(self) -> Image.Image:
+        """The answer's picture. It is decoded when first read, free of charge, and a tiny one is enlarged."""
+        return self._draw([self])[0]
+
+    def with_image(self, image: Image.Image) -> Self:
+        """Supply `image`, which spares decoding it again."""
+        vars(self)["image"] = image
+        return self
+
+    def line(self) -> list[int]:
+        """Return the answer's index in `trace` and then its ancestors', or nothing if the trace lacks it."""
+        trace = self.trace
+        line = [i for i, node in enumerate(trace) if (node.tokens, node.seed) == (self.tokens, self.seed)][-1:]
+        while line and trace[line[-1]].parent >= 0:
+            line.append(trace[line[-1]].parent)
+        return line
+
+    def levels(self, most: int, width: int) -> list[tuple[int, int, list[int]]]:
+        """Choose what to show of the search: up to `most` lengths, the longest among them, and `width` nodes of each.
+
+        Return each length with its number of nodes and the best ones' indices in `trace`, those on `line` included.
+        """
+        trace, line = self.trace, self.line()
+        order = sorted(range(len(trace)), key=lambda i: (trace[i].length, not trace[i].kept, -trace[i].score))
+        levels = [(length, list(indices)) for length, indices in groupby(order, lambda i: trace[i].length)]
+        chosen = []
+        for length, nodes in levels[:-1][: most - 1] + levels[-1:]:
+            last = [index for index in nodes[width:] if index in line] or nodes[width - 1 : width]
+            chosen.append((length, len(nodes), nodes[: width - 1] + last))
+        return chosen
 
     def to_json(self) -> dict[str, Any]:
         """Return what is particular to this answer, less the trace."""
@@ -63,6 +104,25 @@ class Answer:
             "seed": self.seed,
             "actions": self.actions,
         }
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows the image, and under it the best candidates of each step."""
+        images = [Card(answer.image, answer.score, WINNER) for answer in (self, *self.others)]
+        rows, line = [html_row(f"{self.task.prompt} (spent {self.spent:.1f})", images, ANSWER_PIXELS)], self.line()
+        for length, count, shown in self.levels(SHOWN_LEVELS, SHOWN_NODES) if len(self.trace) > 1 else ():
+            nodes = [self.trace[index] for index in shown]
+            cards = [
+                Card(picture, node.score, WINNER if index in line else KEPT if node.kept else FAINT)
+                for index, node, picture in zip(shown, nodes, self._draw(nodes), strict=True)
+            ]
+            rows.append(html_row(f"Length {length}: {len(shown)} of {count} scored", cards, NODE_PIXELS))
+        return f"<div>{''.join(rows)}</div>"
+
+    def _draw(self, nodes: Sequence["Node | Answer"]) -> list[Image.Image]:
+        # An answer holds no simulator, whose cached images would stay on the device for as long as it lives.
+        simulator = Simulator(**self.settings)
+        tasks = [simulator.world.prepare(self.task)] * len(nodes)
+        return to_pictures(enlarge(simulator.draw(tasks, [n.seed for n in nodes], [n.tokens for n in nodes])))
 
 
 class Agent(Protocol):

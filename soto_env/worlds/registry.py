@@ -45,7 +45,7 @@ def load_world(world: str | Path | WorldConfig | World = "sprites", device: str 
         if device is not None and pick_device(device) != pick_device(world.device):
             raise SotoError(f"This world is on {world.device}, but device is {str(device)!r}.")
         return world
-    config = world if isinstance(world, WorldConfig) else read_world_config(world)
+    config = read_world_config(world)
     return _build(_family(config.family), config.model_dump_json(), pick_device(device))
 
 
@@ -54,15 +54,17 @@ def forget_worlds() -> None:
     _build.cache_clear()
 
 
-def read_world_config(world: str | Path) -> WorldConfig:
+def read_world_config(world: str | Path | WorldConfig | World) -> WorldConfig:
     """Read a world's description, loading nothing."""
+    if isinstance(world, WorldConfig | World):
+        return world if isinstance(world, WorldConfig) else world.config
     if not isinstance(world, str | Path) or not str(world).strip():
         raise SotoError(f"world must be a name, a folder, a YAML file or a World, got {world!r:.80}.")
     if isinstance(world, str) and world.startswith(UPSTREAM):
         return as_upstream(read_world_config(world.removeprefix(UPSTREAM)))
     if isinstance(world, str) and world.startswith(DIFFUSERS):
         return WorldConfig.parse({"name": world, **_with_base({"base": world}, Path())})
-    is_name = isinstance(world, str) and not (Path(world) / "world.yaml").is_file()
+    is_name = isinstance(world, str) and not any(path.is_file() for path in (Path(world), Path(world, "world.yaml")))
     if is_name and (kind := USERS_WORLDS.find(str(world), built_in=world in shipped_configs("worlds"))):
         return WorldConfig.parse({"name": world, **_with_base({**kind.defaults, "family": world}, Path())})
     path = _find(world)

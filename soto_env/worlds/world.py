@@ -70,7 +70,7 @@ class WorldConfig(Settings):
     question_judge: dict[str, Any] | None = {}  # noqa: RUF012
     prompts: str | tuple[str, ...] = ()
     agent: str | tuple[str, ...] = "beam"
-    budget: float = Field(64, ge=1)
+    budget: float = Field(default=64, ge=1)
     quality: Quality = Quality()
     micro_batch: PositiveInt = 32
     max_rows: PositiveInt = 1024

@@ -144,7 +144,7 @@ def test_set_overrides_any_setting_and_leaves_the_prompt_alone(soto):
         ("budget.most=3", "Bad budget"),
         ("env=3", "Bad env"),
         ("settings.env=3", "Bad env"),
-        ("world=", "Bad world None"),
+        ("world=", "world must be a name"),
         ("world.max_rows=3", "world file"),
         ("agent=3", "not an agent"),
         ("verifier.model=x", "No verifier is set"),
