@@ -8,5 +8,6 @@ env:
   temperature: 1.0
   top_k: 0
   top_p: 0.0
+  coverage: 1.0
 worlds:
   janus: {env: {schedule: [64, 128, 192, 256, 320, 384, 448, 512, 576], branch_at: first}}

@@ -8,6 +8,7 @@ env:
   temperature: 1.0
   top_k: 0
   top_p: 0.0
+  coverage: 1.0
 worlds:
   janus: {env: {branch_at: first}}  # Its siblings sample the whole step apart.
   sprites: {env: {schedule: geometric}}

@@ -8,6 +8,7 @@ env:
   temperature: 1.0
   top_k: 0
   top_p: 0.0
+  coverage: 1.0
 worlds:
   janus:  # Its siblings sample the whole step apart, and then sample on to the end.
     settings: {lookahead: null, rollout: sampled}

@@ -9,3 +9,4 @@ env:
   temperature: 1.0
   top_k: 0
   top_p: 0.0
+  coverage: 1.0
