@@ -13,7 +13,7 @@ from soto_env.evaluation.export import check_export, export_geneval
 from soto_env.evaluation.provenance import digest_tasks, package_versions
 from soto_env.evaluation.run_folder import Manifest, Run
 from soto_env.evaluation.run_writer import identity
-from soto_env.evaluation.running import Progress, complete_run, open_pool
+from soto_env.evaluation.running import Pool, Progress, complete_run, open_pool
 from soto_env.prompts import benchmarks
 from soto_env.prompts.sets import limit_tasks, load_tasks
 from soto_env.tasks import Task, check_each
@@ -40,11 +40,15 @@ class Plan:
         if export is not None:
             prepared = check_each(self.tasks.values(), load_world(config.world, "cpu").prepare)
             check_export(Run(folder, self.manifest), dict(zip(self.tasks, prepared, strict=True)), export)
-        pool = open_pool(config.evaluator, config.device, workers, ray)
-        run = complete_run(folder, self.manifest, self.batches, pool, progress)
+        with open_pool(config.device, workers, ray) as pool:
+            run = self.run_on(pool, folder, progress)
         if export is not None:
             export_geneval(run, export)
         return run
+
+    def run_on(self, pool: Pool, folder: Path, progress: Progress | None) -> Run:
+        """Run or resume on a pool that is open."""
+        return complete_run(folder, self.manifest, self.batches, self.config.evaluator, pool, progress)
 
     def _default_folder(self) -> Path:
         prompts = Path(self.config.prompts).stem if isinstance(self.config.prompts, str) else ""

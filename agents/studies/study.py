@@ -1,17 +1,19 @@
 """Run or resume a study, and write its tables and plots."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from soto_agents.layers import Layer
-from soto_agents.run_config import EvalConfig
 from soto_agents.studies.config import Cell, StudyConfig
 from soto_env.errors import SotoError
 from soto_env.evaluation.measurements import measure_foresight, measure_likelihoods
 from soto_env.evaluation.run_folder import Run
 from soto_env.evaluation.run_writer import RunWriter
+from soto_env.evaluation.running import open_pool
 from soto_env.evaluation.study_folder import INDEX, IndexEntry, StudyIndex, study_runs
 from soto_env.files import write_whole
 from soto_env.reporting.plots import PLOTS, draw_plots
@@ -58,20 +60,26 @@ class Study:
             planned = [(cell, _check(cell, self.folder)) for cell in cells]
         self._write_index([cell for cell, _ in planned])
 
-        before, total = 0, sum(count * cell.config.samples for cell, count in planned)
-        planned.sort(key=lambda entry: entry[0].config.world)  # One world is in memory at a time.
-        world = planned[0][0].config.world
-        for cell, count in planned:
-            if cell.config.world != world:
-                world = cell.config.world
+        total, done = sum(count * cell.config.samples for cell, count in planned), dict[str, int]()
+
+        def advance(cell: Cell, finished: int, _: int) -> None:
+            done[cell.folder] = finished
+            report(cell.name, sum(done.values()), total)
+
+        by_world = defaultdict(list)  # One world is in memory at a time.
+        for cell, _ in planned:
+            by_world[cell.config.world, cell.config.device].append(cell)
+        for place, ((_, device), cells) in enumerate(by_world.items()):
+            if place:
                 forget_worlds()
-
-            def advance(done: int, _: int, name: str = cell.name, before: int = before) -> None:
-                report(name, before + done, total)
-
-            run = cell.config.run(self.folder / cell.folder, workers=workers, ray=ray, progress=advance)
-            self._measure(run, cell.config)
-            before += count * cell.config.samples
+            with open_pool(device, workers, ray) as pool:
+                for cell in cells:
+                    cell.config.plan().run_on(pool, self.folder / cell.folder, partial(advance, cell))
+                    if workers is None and ray is None:
+                        self._measure(cell)
+            del pool  # It holds the world's models.
+            for cell in cells:  # Measuring loads the models here, and so waits until any workers have gone.
+                self._measure(cell)
         return write_results(self.folder)
 
     @property
@@ -97,7 +105,9 @@ class Study:
             self.folder / INDEX
         )
 
-    def _measure(self, run: Run, config: EvalConfig) -> None:
+    def _measure(self, cell: Cell) -> None:
+        """Take the measurements that a finished run lacks."""
+        run, config = Run.open(self.folder / cell.folder), cell.config
         if self.config.score_likelihood:
             measure_likelihoods(run, config.world, config.device)
         if self.config.prefix_lengths:

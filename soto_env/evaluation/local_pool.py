@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 
 from soto_env.evaluation import worker
-from soto_env.evaluation.pool import Host, MakeEvaluator, WorkerDiedError, WorkerPool
+from soto_env.evaluation.pool import Host, WorkerDiedError, WorkerPool
 
 
 class LocalWorker:
@@ -51,7 +51,7 @@ class LocalWorker:
             self._process.stdin.flush()
 
 
-def local_pool(make: MakeEvaluator, device: str | None, workers: int) -> WorkerPool:
+def local_pool(device: str | None, workers: int) -> WorkerPool:
     """Return a pool whose workers share the cores evenly, and take the GPUs in turn."""
     count = torch.cuda.device_count()
     device = device or ("cuda" if count else "cpu")
@@ -63,4 +63,4 @@ def local_pool(make: MakeEvaluator, device: str | None, workers: int) -> WorkerP
         own_gpu = {"CUDA_VISIBLE_DEVICES": gpus[slot % count]} if device == "cuda" and count else {}
         return LocalWorker({"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} | own_gpu)
 
-    return WorkerPool(make, device, workers, start)
+    return WorkerPool(device, workers, start)

@@ -23,7 +23,7 @@ class Likelihoods(Stored):
     In version 1, each run measured it under its own sampler, so that runs could not be compared.
     """
 
-    format_version: int = Field(2, ge=1, le=2)
+    format_version: int = Field(default=2, ge=1, le=2)
     scores: dict[str, float]
 
 

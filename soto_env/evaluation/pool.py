@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from soto_env.errors import SotoError
 from soto_env.evaluation.batches import Batch
@@ -48,21 +48,31 @@ class Worker(Protocol):
         """End the process, and with it any call under way."""
 
 
+class _Call(NamedTuple):
+    """A call under way. `batch` is a batch's number, or None while the worker loads the evaluator of `run`."""
+
+    slot: int
+    run: int
+    batch: int | None
+
+
 class WorkerPool:
     """Gives each worker one batch at a time, so that a dead one's batch goes to the next that is free.
 
-    `start_worker` is called with a slot from 0 to `size` - 1. A dead worker's replacement takes its slot.
+    `start_worker` is called with a slot from 0 to `size` - 1. A dead worker's replacement takes its slot. The pool
+    can do one run after another, and its workers keep their models in between.
     """
 
-    def __init__(self, make: MakeEvaluator, device: str, size: int, start_worker: Callable[[int], Worker]) -> None:
-        self._make, self._device, self._size, self._start_worker = make, device, size, start_worker
+    def __init__(self, device: str, size: int, start_worker: Callable[[int], Worker]) -> None:
+        self._device, self._size, self._start_worker = device, size, start_worker
         self._threads = ThreadPoolExecutor(size)
         self._workers: dict[int, Worker] = {}
         self._idle: list[int] = []
-        self._busy: dict[Future, tuple[int, int | None]] = {}  # A slot, and its batch's number or None while it loads.
+        self._busy: dict[Future, _Call] = {}
         self._queue: deque[int] = deque()
         self._deaths: Counter[int | None] = Counter()
         self._loaded: Loaded | None = None
+        self._run = 0
 
     def __enter__(self) -> Self:
         return self
@@ -72,10 +82,13 @@ class WorkerPool:
             worker.stop()
         self._threads.shutdown()
 
-    def load(self, tasks: Sequence[Task], batches: int) -> Loaded:
+    def load(self, make: MakeEvaluator, tasks: Sequence[Task], batches: int) -> Loaded:
         """Start a worker for each of `batches` at most, and wait for the first. The others join in when ready."""
-        self._tasks = tasks
-        for slot in range(min(self._size, max(batches, 1))):
+        self._make, self._tasks, self._loaded, self._deaths = make, tasks, None, Counter()
+        self._run += 1
+        while self._idle:
+            self._load(self._idle.pop())
+        for slot in range(len(self._workers), min(self._size, max(batches, 1))):
             self._start(slot)
         while self._loaded is None:
             self._collect()
@@ -94,19 +107,25 @@ class WorkerPool:
 
     def _start(self, slot: int) -> None:
         self._workers[slot] = self._start_worker(slot)
+        self._load(slot)
+
+    def _load(self, slot: int) -> None:
         self._submit(slot, None, "load", self._make, self._device, Path.cwd(), self._tasks)
 
     def _submit(self, slot: int, number: int | None, method: str, *arguments: Any) -> None:
-        self._busy[self._threads.submit(self._workers[slot].call, method, *arguments)] = slot, number
+        self._busy[self._threads.submit(self._workers[slot].call, method, *arguments)] = _Call(slot, self._run, number)
 
     def _collect(self) -> list[Finished]:
         """Wait for one worker to load, to finish its batch or to die."""
         future = wait(self._busy, return_when=FIRST_COMPLETED).done.pop()
-        slot, number = self._busy.pop(future)
+        slot, run, number = self._busy.pop(future)
         try:
             value = future.result()
         except WorkerDiedError as error:
             self._replace(slot, number, error)
+            return []
+        if run < self._run:  # It was still loading when the others finished that run.
+            self._load(slot)
             return []
         self._idle.append(slot)
         if number is not None:

@@ -64,8 +64,8 @@ def _networks(part: Any, name: str, depth: int) -> Iterator[tuple[str, nn.Module
         if not any(tensor.is_meta for tensor in part.state_dict().values()):
             yield name, part
         else:
-            for key, child in part.named_children():
-                yield from _networks(child, f"{name}.{key}", depth)
+            for child_name, child in part.named_children():
+                yield from _networks(child, f"{name}.{child_name}", depth)
     elif depth and not isinstance(part, type | ModuleType):
         members = dict(enumerate(part)) if isinstance(part, list | tuple) else getattr(part, "__dict__", part)
         for key, member in members.items() if isinstance(members, Mapping) else ():

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from soto_env.errors import SotoError
-from soto_env.evaluation.pool import Host, MakeEvaluator, WorkerDiedError, WorkerPool
+from soto_env.evaluation.pool import Host, WorkerDiedError, WorkerPool
 
 CONNECT_SECONDS = 5
 
@@ -38,7 +38,7 @@ class RayWorker:
 
 
 @contextmanager
-def ray_pool(make: MakeEvaluator, device: str | None, workers: int | None, address: str) -> Iterator[WorkerPool]:
+def ray_pool(device: str | None, workers: int | None, address: str) -> Iterator[WorkerPool]:
     """Yield a pool on the cluster at `address`."""
     if device and device.startswith("cuda:"):
         raise SotoError("Ray gives each worker a GPU of its own. Use the device 'cuda', without a number.")
@@ -46,7 +46,7 @@ def ray_pool(make: MakeEvaluator, device: str | None, workers: int | None, addre
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         device, size, resources = plan_workers(nodes, device, workers)
         actor: Any = ray.remote(**resources)(Host)
-        with WorkerPool(make, device, size, lambda slot: RayWorker(actor.remote())) as pool:
+        with WorkerPool(device, size, lambda slot: RayWorker(actor.remote())) as pool:
             yield pool
 
 

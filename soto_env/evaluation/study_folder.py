@@ -31,7 +31,7 @@ Labels = dict[str, Label]
 class Stored(Settings):
     """The contents of a JSON file."""
 
-    format_version: int = Field(1, ge=1, le=1)
+    format_version: int = Field(default=1, ge=1, le=1)
 
     @classmethod
     def read(cls, path: Path) -> Self:

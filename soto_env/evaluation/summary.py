@@ -84,7 +84,8 @@ class _Row:
     @classmethod
     def of(cls, result: "Result") -> "_Row":
         fields = {name: getattr(result, name) for name in cls.__slots__}
-        return cls(**fields | {"extra_scores": result.extra_scores or None, "prompt": prompt_key(result.prompt)})
+        fields.update(extra_scores=result.extra_scores or None, prompt=prompt_key(result.prompt))
+        return cls(**fields)
 
 
 def summarize(results: Iterable["Result"]) -> Summary:

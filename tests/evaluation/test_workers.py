@@ -9,12 +9,15 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import yaml
 from faulty_world import contents, install, wait_for
 
+from soto_agents.cli import main
 from soto_agents.run_config import EvalConfig
-from soto_env import SotoError
+from soto_env import SotoError, plugins
 from soto_env.evaluation import local_pool
 from soto_env.evaluation.run_folder import Run
+from soto_env.evaluation.study_folder import study_runs
 
 
 @pytest.fixture
@@ -41,6 +44,20 @@ def test_workers_need_no_ray_and_redo_a_killed_workers_tasks(settings, monkeypat
     loads = Path("loads").read_text().split()
     assert 2 <= len(loads) == len(set(loads)) <= 3
     assert set(psutil.Process().children()) <= others
+
+
+def test_a_study_keeps_its_workers_and_takes_a_plugins_agent_to_them(settings, monkeypatch, capsys, no_plots):
+    monkeypatch.setattr(plugins, "_LOADED", {})
+    plugin = ["--plugin", str(Path(__file__).parents[2] / "examples" / "write_an_agent.py")]
+    grid = {"agent": ["best-of-n", "greedy"], "seed": [0, 1]}
+    Path("study.yaml").write_text(yaml.safe_dump({"base": settings | {"limit": 4}, "grid": grid}))
+    assert main(["study", "study.yaml", *plugin, "--set", "budget=12", "--workers", "2", "--out", "shared"]) == 0
+    assert 1 <= len(Path("loads").read_text().split()) <= 2
+    assert main(["study", "study.yaml", *plugin, "--set", "budget=12", "--out", "alone"]) == 0
+    shared, alone = ([contents(run.run) for run in study_runs(Path(name))] for name in ("shared", "alone"))
+    assert shared == alone
+    assert (main(["compare", "shared"]), main(["report", "shared", "--task", str(alone[0][0][0]["index"])])) == (0, 0)
+    assert "greedy, budget 12  best-of-n, budget 12" in capsys.readouterr().out
 
 
 def test_a_workers_refusal_reaches_the_caller(settings):
@@ -75,6 +92,6 @@ def test_workers_take_the_visible_gpus_in_turn_and_share_the_cores(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    started = list(map(local_pool.local_pool(None, None, 3)._start_worker, range(3)))
+    started = list(map(local_pool.local_pool(None, 3)._start_worker, range(3)))
     assert [(env["CUDA_VISIBLE_DEVICES"], env["OMP_NUM_THREADS"]) for env in started] == [(gpu, "2") for gpu in "535"]
-    assert "CUDA_VISIBLE_DEVICES" not in local_pool.local_pool(None, "cuda:1", 3)._start_worker(0)
+    assert "CUDA_VISIBLE_DEVICES" not in local_pool.local_pool("cuda:1", 3)._start_worker(0)
