@@ -60,7 +60,7 @@ class RunStudy:
             return
         for cell, count in planned:
             print(f"{cell.name}: {count} prompts")
-        print(f"{len(planned)} runs, whose searches spend at most {budget:,.0f} full decodes.")
+        print(f"{len(planned)} runs, whose searches spend at most {budget:,.0f} plain samples.")
 
     def _complete(self, study: "Study") -> None:
         from rich.markup import escape

@@ -19,7 +19,7 @@ PLOTS = ("prefixes", ACCURACY, SCORE, "other-scores", "cross-scores")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b", "#7b8190", "#6a3d9a")
 STROKES = (("-", "o"), ("--", "s"), (":", "^"), ("-.", "D"))
 AXES = {
-    "spent": "budget spent, in full decodes a prompt",
+    "spent": "budget spent, in plain samples a prompt",
     "seconds": "seconds a prompt",
     "length": "tokens in the prefix",
 }
@@ -51,8 +51,8 @@ def _lines(curves: Sequence[Curve], panels: Sequence[tuple[str, str]]) -> Figure
     for axes, (x, y) in zip(figure.subplots(rows, 2, sharey="row", squeeze=False).flat, panels, strict=True):
         for curve, style in zip(curves, styles, strict=True):
             if points := [point for point in curve.points if y in point.means]:
-                # Under a verifier of tokens a plain sample costs 0, which has no place on a log axis.
-                xs = [max(point.place[x], 1 if x == "spent" else 1e-6) for point in points]
+                # Without a prior or a decode a search costs 0, which has no place on a log axis.
+                xs = [max(point.place[x], 0.01 if x == "spent" else 1e-6) for point in points]
                 means = [point.means[y] for point in points]
                 values = [mean.value for mean in means]
                 lows, highs = zip(*(mean.interval or (mean.value, mean.value) for mean in means), strict=True)
@@ -80,6 +80,8 @@ def _styles(curves: Sequence[Curve]) -> list[dict]:
 def _dress(axes: Axes, x: str, y: str) -> None:
     axes.set(xscale="log", xlabel=AXES[x], ylabel=_short(y))
     low, high = axes.get_xlim()
+    middle = math.sqrt(low * high)  # A narrow axis would make nearly equal costs look far apart.
+    low, high = axes.set_xlim(min(low, middle / 2.5), max(high, middle * 2.5))
     ticks = LogLocator(2) if x != "seconds" else LogLocator(10, (1, 2, 5) if high / low < 300 else (1,))
     axes.xaxis.set(
         major_locator=ticks, minor_locator=NullLocator(), major_formatter=FuncFormatter(lambda v, _: f"{v:g}")

@@ -76,7 +76,8 @@ def test_chromium_shows_every_image_and_prompts_as_text(soto, tmp_path):
 
 
 def test_a_verifiers_feedback_is_shown_as_text_and_boxes(soto, monkeypatch):
-    parts = (Feedback("<b>a car", 0.9, (0.1, 0.2, 0.5, 1.0)), Feedback("it is red", 0.25))
+    box = (0.1, 0.2, 0.5, 1.0)
+    parts = (Feedback("it is red", 0.25, box), Feedback("<b>a car", 0.9, box), Feedback("nothing else", 1.0))
 
     def explain(self, images, tasks):
         return self.score(images, tasks), [parts] * len(tasks)
@@ -87,10 +88,11 @@ def test_a_verifiers_feedback_is_shown_as_text_and_boxes(soto, monkeypatch):
     shutil.rmtree("toy")
     assert soto("report", "one")[0] == 0
     page = Path("one/report.html").read_text()
-    assert set(re.findall(r'class="box (\w+)".*inset: (.*?)"', page)) == {("met", "20.0% 50.0% 0.0% 10.0%")}
-    assert re.findall(r'<li class="(\w+)">.*auto">(.*)</span><i>(.*)</i>', page)[:2] == [
-        ("met", "&lt;b&gt;a car", "0.90"),
-        ("unmet", "it is red", "0.25"),
+    assert set(re.findall(r'class="box (\w+)".*inset: (.*?)"', page)) == {("unmet", "20.0% 50.0% 0.0% 10.0%")}
+    assert re.findall(r'<li class="(\w+)"><b>(.)</b>.*auto">(.*)</span><i>(.*)</i>', page)[:3] == [
+        ("unmet", "1", "it is red", "0.25"),
+        ("met", "1", "&lt;b&gt;a car", "0.90"),
+        ("met", "·", "nothing else", "1.00"),
     ]
 
 

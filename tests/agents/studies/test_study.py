@@ -129,7 +129,7 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(study):
     assert (status, Path("out").exists()) == (0, False)
     assert out.splitlines()[-2:] == [
         "beam, budget 16, seed 1: 2 prompts",
-        "8 runs, whose searches spend at most 136 full decodes.",
+        "8 runs, whose searches spend at most 136 plain samples.",
     ]
 
 
