@@ -94,8 +94,8 @@ def _section(run: LabelledRun, options: ReportOptions) -> dict[str, Any]:
 
 def _search(run: LabelledRun, result: Result, world: str, device: str | None) -> dict[str, Any]:
     answer = run.run.answer(result)
-    if not answer.trace:
-        raise SotoError(f"The agent of {run.run.folder} kept no record of its search for task {result.index}.")
+    if not any((node.seed, node.tokens) == (answer.seed, answer.tokens) for node in answer.trace):
+        return {"result": result, "tree": None}
     # Nothing is scored, and this verifier loads no model.
     tree = lay_out(simulator_of(answer, world, device, "likelihood"), answer)
     stored = _open(run.run.folder / result.image)

@@ -12,6 +12,7 @@ from soto_agents.run_config import EvalConfig
 from soto_env.evaluation.study_folder import gather_runs
 from soto_env.protocols import Feedback
 from soto_env.reporting import search_tree
+from soto_env.search import Answer
 
 NASTY = '</p><script>document.title="run"</script><img src=x onerror=alert(1)> {{ 7*7 }} &amp; ' + "w" * 300
 PROMPTS = ("a red car", NASTY, "two cats")
@@ -94,6 +95,17 @@ def test_a_verifiers_feedback_is_shown_as_text_and_boxes(soto, monkeypatch):
         ("met", "1", "&lt;b&gt;a car", "0.90"),
         ("met", "·", "nothing else", "1.00"),
     ]
+
+
+def test_an_answer_that_was_never_scored_has_no_tree(soto):
+    class Guess:
+        def search(self, env, tasks, budget, seed):
+            return [Answer(task, (3,) * 8, 1.0, 0.0, seed, (), {}) for task in tasks]
+
+    evaluate("one", agent=Guess())
+    assert soto("report", "one", "--task", "0")[0] == 0
+    page = Path("one/report.html").read_text()
+    assert all(text in page for text in ("never scored its answer", "3 of the answers did not have the score"))
 
 
 def test_runs_are_pooled_only_over_budgets_and_seeds(soto):
