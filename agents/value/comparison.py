@@ -22,7 +22,7 @@ class Comparison(Settings):
     """The comparison that ends a training.
 
     Attributes:
-        prompts: How many prompts, from the end of the list, are kept out of training for it. At most a quarter are.
+        prompts: How many prompts, spread evenly over the list, are kept out of training. At most a quarter are.
         agents: The untrained agents, each with its world's settings.
     """
 
@@ -33,7 +33,8 @@ class Comparison(Settings):
     def split(self, tasks: Sequence[Task]) -> tuple[Sequence[Task], Sequence[Task]]:
         """Return the tasks to train on, and those held out."""
         distinct = list(dict.fromkeys(task.prompt for task in tasks))
-        held = set(distinct[len(distinct) - min(self.prompts, int(MAX_SHARE * len(distinct))) :])
+        count = min(self.prompts, int(MAX_SHARE * len(distinct)))
+        held = {distinct[turn * len(distinct) // count] for turn in range(count)}
         held_out = {task.prompt: task for task in tasks if task.prompt in held}
         return [task for task in tasks if task.prompt not in held], list(held_out.values())
 

@@ -173,7 +173,7 @@ def test_training_holds_out_prompts_and_says_that_a_useless_critic_lost(toy_yaml
     assert f"LOST to {max(result['scores'], key=result['scores'].get)}" in result["verdict"]
     assert "4 held-out prompts" in result["verdict"]
     seen = read_recordings([tmp_path / "out" / "recording"])[1].prompts.unique(dim=0)
-    assert seen.equal(Simulator(toy_yaml).embed_prompts(prompts[:12]).unique(dim=0))
+    assert seen.equal(Simulator(toy_yaml).embed_prompts([p for i, p in enumerate(prompts) if i % 4]).unique(dim=0))
 
 
 def test_a_verdict_claims_a_win_only_beyond_the_noise():
