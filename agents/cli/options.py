@@ -42,18 +42,18 @@ Assignments = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """A flag that is given overrides `--config`, which overrides the defaults."""
+    """`--set` overrides the other flags, which override `--config`, which overrides the world's defaults."""
 
     world: Annotated[str | None, flag("NAME|PATH")] = None
     """A world's name, folder or YAML file. Default: sprites."""
     prior: Annotated[Literal["conditional", "unconditional", "uniform"] | None, flag()] = None
-    """What proposes tokens. Default: conditional."""
+    """What proposes tokens. Default: the world's, conditional in most."""
     verifier: Annotated[str | None, flag("SPEC")] = None
     """What scores images. Default: the world's."""
     agent: Annotated[str | None, flag("NAME|PATH")] = None
     """A built-in agent such as best-of-n, beam or halving, a plugin's, or a policy's folder. Default: the world's."""
     budget: Annotated[float | None, flag("B")] = None
-    """The compute for each prompt, in full decodes with their scoring. Default: the world's, 64 in most."""
+    """The compute for each prompt, in plain samples with their scoring. Default: the world's, 64 in most."""
     until: Annotated[float | None, flag("SCORE")] = None
     """Stop a prompt's search once an image has this score."""
     seconds: Annotated[float | None, flag("S")] = None
