@@ -4,10 +4,8 @@ import io
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from torch import Tensor
 
 from soto_env.errors import SotoError
@@ -22,7 +20,7 @@ from soto_env.prompts.sets import tag_of
 from soto_env.protocols import ChecksTasks, Judge, Verdict
 from soto_env.questions import questions_to_json
 from soto_env.search import Agent, Answer, Simulator, Stop, run_search
-from soto_env.search.decoding import to_pixels
+from soto_env.search.display import to_pictures
 from soto_env.search.scoring import Scorer
 from soto_env.tasks import Task, check_each
 
@@ -96,6 +94,7 @@ class Evaluator:
             check_answer(self.simulator, answer)
         images = draw_answers(self.simulator, answers)
         verdicts, checked = self._judge(images, tasks), rescore(self.simulator, self._scorer, answers, images)
+        pictures = to_pictures(images)
         unused = images.new_zeros(len(tasks))  # Only verifiers of tokens read log-probabilities and lengths.
         extras = {
             name: scorer.total(scorer(images, tasks, unused, unused), tasks).tolist()
@@ -103,7 +102,7 @@ class Evaluator:
         }
         for row, (key, answer, task) in enumerate(zip(keys, answers, tasks, strict=True)):
             verdict, (score, feedback), png = verdicts.get(row), checked[row], io.BytesIO()
-            save_image(images[row], png)
+            pictures[row].save(png, "png")
             result = Result(
                 prompt=answer.task.prompt,
                 tokens=answer.tokens,
@@ -149,8 +148,3 @@ def draw_answers(simulator: Simulator, answers: Sequence[Answer]) -> Tensor:
     """Return the images [B, 3, H, W] that the answers were scored on."""
     tasks = simulator.prepare(answer.task for answer in answers)
     return simulator.draw(tasks, [answer.seed for answer in answers], [answer.tokens for answer in answers])
-
-
-def save_image(image: Tensor, target: Path | io.BytesIO) -> None:
-    """Write an image [3, H, W] in [0, 1] as a PNG."""
-    Image.fromarray(to_pixels(image[None])[0].cpu().numpy()).save(target, "png")

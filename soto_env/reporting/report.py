@@ -94,7 +94,7 @@ def _section(run: LabelledRun, options: ReportOptions) -> dict[str, Any]:
 
 def _search(run: LabelledRun, result: Result, world: str, device: str | None) -> dict[str, Any]:
     answer = run.run.answer(result)
-    if not any((node.seed, node.tokens) == (answer.seed, answer.tokens) for node in answer.trace):
+    if not answer.line():
         return {"result": result, "tree": None}
     # Nothing is scored, and this verifier loads no model.
     tree = lay_out(simulator_of(answer, world, device, "likelihood"), answer)

@@ -65,10 +65,6 @@ def draw_search(simulator: Simulator, answer: Answer, caption: str) -> Image.Ima
     return canvas.reduce(2)
 
 
-def winning_line(answer: Answer) -> list[int]:
-    return answer.line()
-
-
 def _rows(answer: Answer) -> list[tuple[str, list[int]]]:
     """Choose what to show: each row's label and nodes. A search of one step fills several rows."""
     room = COLUMNS * GRID_ROWS if len({node.length for node in answer.trace}) == 1 else COLUMNS

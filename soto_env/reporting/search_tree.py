@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from soto_env.reporting.canvas import count_tokens, to_pictures
-from soto_env.reporting.search_picture import winning_line
+from soto_env.reporting.canvas import count_tokens
 from soto_env.search import Answer, Node, Simulator
+from soto_env.search.display import to_pictures
 from soto_env.tasks import Task
 
 MAX_NODES, WRAP = 600, 12
@@ -43,7 +43,7 @@ class Tree:
 
 def lay_out(simulator: Simulator, answer: Answer) -> Tree:
     """Give each step a row, with siblings side by side and best first. Of a large search, each row's best are shown."""
-    trace, line = answer.trace, winning_line(answer)
+    trace, line = answer.trace, answer.line()
     steps = _steps(trace)
     room = max(MAX_NODES // len(steps), 1)
     rows: list[tuple[tuple[str, ...], list[int]]] = []
