@@ -51,5 +51,5 @@ class SavedAgent(SearchAgent):
         ):
             raise SotoError(
                 f"The policy {self.policy} was trained with {difference}, so it would steer by the wrong one. "
-                "Use --agent beam, train a policy for this run, or accept that with --set settings.transfer=true."
+                "Use --agent beam, train a policy for this run, or accept that with --set transfer=true."
             )

@@ -19,6 +19,7 @@ from soto_env.hub import read_json
 from soto_env.search import Simulator
 from soto_env.settings import Settings, merge, read_yaml
 from soto_env.tasks import Task
+from soto_env.worlds.registry import DEFAULT_WORLD, read_world_config
 
 METHODS = {
     "value": "soto_agents.value.training:ValueConfig",
@@ -41,7 +42,7 @@ class TrainConfig(Settings):
     """
 
     method: str
-    world: str = "sprites"
+    world: str = DEFAULT_WORLD
     verifier: str | dict[str, Any] | list[Any] | None = None
     device: str | None = None
     seed: NonNegativeInt = 0
@@ -104,11 +105,13 @@ def policy_env(env: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_training(path: Path, overrides: Mapping[str, Any]) -> TrainConfig:
-    """Return the config in a YAML file. Its settings for the chosen world, under `worlds`, win over its others."""
+    """Return the config in a YAML file. On top come its entries under `worlds` for the world's family and name."""
     values = read_yaml(path)
     worlds = _ByWorld.parse({"worlds": values.pop("worlds", {})}).worlds
-    world = str({**values, **overrides}.get("world", TrainConfig.model_fields["world"].default))
-    return parse_training(merge(values, worlds.get(world, {}), overrides))
+    if worlds:
+        world = read_world_config({**values, **overrides}.get("world", DEFAULT_WORLD))
+        values = merge(values, worlds.get(world.family, {}), worlds.get(world.name, {}))
+    return parse_training(merge(values, overrides))
 
 
 def parse_training(values: Mapping[str, Any]) -> TrainConfig:

@@ -11,6 +11,9 @@ worlds:
     network: {horizon: 9}  # Later tokens draw the backdrop.
     fitting: {steps: 6000, batch: 256}
     comparison: {prompts: 200}
+  sprites-grid: {network: {horizon: null}}
+  flexar: {network: {horizon: 32}}
+  gridar-3b: {network: {horizon: null}}
   ddpm-cifar:
     rounds:
       - {tasks: 768, budget: 16}

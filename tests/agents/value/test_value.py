@@ -121,6 +121,17 @@ def test_a_recording_and_a_value_network_of_format_1_open():
     assert len(answer.trace) > 1
 
 
+def test_a_recording_and_a_critic_of_format_2_open():
+    source, nodes = read_recordings([STORED / "recording-v2"])
+    assert (source.objective.prior, nodes.text.shape, nodes.text_lengths.tolist()) == (
+        "conditional",
+        (4, 3, 64),
+        [3, 3, 2, 3],
+    )
+    (answer,) = make_agent(str(STORED / "value-v2")).search(Simulator(toy_world()), PROMPTS[:1], 400)
+    assert answer.tokens == (10, 9, 3, 10, 20, 4, 16, 10)
+
+
 def test_a_recording_of_format_1_trains_alone_and_with_newer_files(tmp_path):
     nodes = shutil.copytree(STORED / "recording-v1", tmp_path / "nodes")
     config = parse_training(SMALL | {"recordings": [str(nodes)]})
@@ -189,7 +200,7 @@ def test_a_diverging_fit_is_named(tmp_path):
 
 
 def test_a_config_holds_settings_for_each_world(tmp_path):
-    path = tmp_path / "mine.yaml"
-    path.write_text("{method: value, seed: 1, fitting: {batch: 2}, worlds: {a: {seed: 3, fitting: {steps: 4}}}}")
-    chosen, other = read_training(path, {"world": "a", "fitting": {"rate": 5}}), read_training(path, {})
+    path, worlds = tmp_path / "mine.yaml", "{flexar: {seed: 2, fitting: {steps: 4}}, flexar-3b: {seed: 3}}"
+    path.write_text(f"method: value\nseed: 1\nfitting: {{batch: 2}}\nworlds: {worlds}")
+    chosen, other = read_training(path, {"world": "flexar-3b", "fitting": {"rate": 5}}), read_training(path, {})
     assert (chosen.seed, chosen.fitting.model_dump(), other.seed) == (3, {"steps": 4, "batch": 2, "rate": 5}, 1)
