@@ -23,13 +23,15 @@ from benchmarks.weights import write_verifier
 from soto_agents import Beam, BestOfN
 from soto_agents.base import MAX_BUDGET
 from soto_env import Simulator, SotoError, Task
-from soto_env.worlds import World
+from soto_env.worlds.acceleration import Acceleration
 from soto_env.worlds.registry import pick_device
 
 Part = Literal["tests", "sprites", "flextok", "flexar", "verifier", "searches", "janus"]
 Line = tuple[str, str]
 
 ROOT = Path(__file__).resolve().parent.parent
+PLAIN = Acceleration(cuda_graphs=False, compile_decoder=False)
+FAST = Acceleration(cuda_graphs=True, compile_decoder=True)
 TINY_JANUS = {"hidden_size": 32, "num_hidden_layers": 1, "intermediate_size": 48, "num_attention_heads": 2}
 TINY_VQ = {"num_embeddings": 64, "latent_channels": 32, "base_channels": 32, "channel_multiplier": [1]}
 
@@ -76,13 +78,18 @@ class Parts:
         tokens = torch.randint(model.vocab_size, (rows, model.max_length), device=device)
         noise, own = torch.randn(rows, *model.noise_shape, device=device), torch.arange(rows, device=device)
         flow = partial(model.sample, tokens, noise=noise, noise_index=own, quality=quality(self.steps))
-        first = self.clock.time(partial(flow, own * 0 + 1, quality=quality(1)))[0]
-        yield "FlexTok: the first flow step, with any compilation", f"{first:.1f} s"
-        for length in (8, model.max_length):
-            seconds = self._median(partial(flow, own * 0 + length), 1) / rows
-            speed = (model.flops(length, quality(self.steps)) - model.codec.decode_flops) / seconds
-            shown = f"{seconds * 1e3:.1f} ms an image; {speed / 1e12:.0f} TFLOP/s, {speed / rate:.0%} of that product"
-            yield f"FlexTok: {self.steps} flow steps, {rows} prefixes of {length} tokens", shown
+        for mode, options in [("plain", PLAIN), ("compiled", FAST)]:
+            options.accelerate_decoder(model.decoder, self.world.device)
+            first = self.clock.time(partial(flow, own * 0 + 1, quality=quality(1)))[0]
+            yield f"FlexTok, {mode}: the first flow step", f"{first:.1f} s"
+            for length in (8, model.max_length):
+                self.clock.time(partial(flow, own * 0 + length, quality=quality(1)))
+                seconds = self.clock.time(partial(flow, own * 0 + length))[0] / rows
+                speed = (model.flops(length, quality(self.steps)) - model.codec.decode_flops) / seconds
+                shown = (
+                    f"{seconds * 1e3:.1f} ms an image; {speed / 1e12:.0f} TFLOP/s, {speed / rate:.0%} of that product"
+                )
+                yield f"FlexTok, {mode}: {self.steps} flow steps, {rows} prefixes of {length} tokens", shown
         yield "FlexTok: VAE", f"{self._median(partial(model.codec.decode, noise)) / rows * 1e3:.1f} ms an image"
 
     def flexar(self) -> Iterator[Line]:
@@ -94,6 +101,7 @@ class Parts:
         yield "ImageReward", f"{seconds / len(images) * 1e3:.1f} ms an image"
 
     def searches(self) -> Iterator[Line]:
+        FAST.accelerate_decoder(self.world.detokenizer.decoder, self.world.device)
         yield from self._searches("FlexAR-3B", self.world, quality=quality(self.steps))
 
     def janus(self) -> Iterator[Line]:
@@ -104,27 +112,33 @@ class Parts:
             if text is not JANUS_7B:
                 yield from self._searches(name, world)
 
-    def _median(self, work: Callable[[], object], rounds: int = 3) -> float:
-        """Time `work` after a first run that is not counted."""
+    def _median(self, work: Callable[[], object]) -> float:
+        """Time `work` three times, after a first run that is not counted."""
         self.clock.time(work)
-        return statistics.median(self.clock.time(work)[0] for _ in range(rounds))
+        return statistics.median(self.clock.time(work)[0] for _ in range(3))
 
-    def _token_steps(self, name: str, world: World) -> Iterator[Line]:
+    def _token_steps(self, name: str, world: Any) -> Iterator[Line]:
         simulator, count = Simulator(world, self.image_reward), 4 if self.tiny else 128
         for rows in (self.width, self.width * self.children):
-            roots = simulator.start([PROMPT] * rows)
-            simulator.extend(roots, 4)
-            seconds = self.clock.time(partial(simulator.extend, roots, count))[0]
-            yield f"{name}: {count} tokens for {rows} rows, with guidance", f"{seconds / count * 1e3:.1f} ms a token"
+            roots, times = simulator.start([PROMPT] * rows), []
+            for options in (PLAIN, FAST):
+                options.accelerate_prior(world.prior.stepper, world.device)
+                simulator.extend(roots, 4)
+                times.append(self.clock.time(partial(simulator.extend, roots, count))[0] / count * 1e3)
+            shown = f"{times[0]:.1f} ms a token; {times[1]:.1f} ms with CUDA graphs"
+            yield f"{name}: {count} tokens for {rows} rows, with guidance", shown
 
-    def _searches(self, name: str, world: World, **keywords: Any) -> Iterator[Line]:
+    def _searches(self, name: str, world: Any, **keywords: Any) -> Iterator[Line]:
+        """The paper's searches, with `FAST`, after a small one that is not timed."""
+        FAST.accelerate_prior(world.prior.stepper, world.device)
+        BestOfN(samples=2).search(Simulator(world, self.image_reward, **keywords), [PROMPT], MAX_BUDGET)
         pool = self.width * self.children
         agents = {
             f"beam {self.width} x {self.children}": Beam(width=self.width, children=self.children),
             f"best-of-{pool}": BestOfN(samples=pool),
         }
         for title, agent in agents.items():
-            simulator = Simulator(world, self.image_reward, **keywords)
+            simulator = Simulator(world, self.image_reward, coverage=1.0, **keywords)
             seconds = self.clock.time(partial(agent.search, simulator, [PROMPT], MAX_BUDGET))[0]
             images = simulator.ledger.verifier_images
             yield f"{name}: {title}", f"{seconds:.1f} s; {seconds / images:.3f} s for each of {images} candidates"

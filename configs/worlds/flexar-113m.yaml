@@ -4,7 +4,7 @@ options: {prior: EPFL-VILAB/FlexAR-113M-T2I}
 verifier: image-reward
 prompts: sprites-train
 quality: {steps: 20, guidance: 7.5, apg: true}
-micro_batch: 16
+micro_batch: 50
 max_rows: 512
 env:
   schedule: geometric

@@ -1,7 +1,9 @@
-"""How the networks run on a GPU: the attention backends, and CUDA graphs."""
+"""How the networks run on a GPU: the attention backends, compilation and CUDA graphs."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,27 @@ ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 def attention_backends(like: Tensor) -> AbstractContextManager:
     """Return a context in which attention on the device of `like` uses only `ATTENTION_BACKENDS`."""
     return sdpa_kernel(ATTENTION_BACKENDS) if like.is_cuda else nullcontext()
+
+
+def compile_graph(function: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+    """Return `function` compiled as one graph. Where that fails, as without Triton, it warns and runs as it is."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+    from torch.fx.experimental import _config
+
+    current = torch.compile(function, fullgraph=True, **options)
+
+    def run(*arguments: Any) -> Tensor:
+        nonlocal current
+        try:
+            # Sizes that happen to be equal in the first call may differ later. Floats are constants.
+            with _config.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):
+                return current(*arguments)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            warnings.warn(f"Running without torch.compile, which failed: {error!s:.200}", stacklevel=1)
+            current = function
+            return function(*arguments)
+
+    return run
 
 
 class GraphRecorder:
@@ -30,8 +53,7 @@ class GraphRecorder:
         self._stream.wait_stream(main)
         # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
         with torch.cuda.stream(self._stream):
-            if self._latest is None:
-                work(given)  # cuBLAS sets up its workspace on a stream's first use.
+            work(given)  # Compilation and cuBLAS's set-up cannot be recorded.
             with torch.inference_mode(False):  # It makes state for the default generator, which other graphs share.
                 graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
             try:

@@ -19,8 +19,8 @@ from soto_env.models.flexar.text import empty_t5, t5_source
 from soto_env.models.flextok import FlexTok, FlexTokConfig, load_flextok, read_flextok
 from soto_env.models.flextok.decoder import Decoder, Timing
 from soto_env.protocols import Prior
-from soto_env.settings import Settings
 from soto_env.tasks import Task
+from soto_env.worlds.acceleration import Acceleration
 from soto_env.worlds.folders import Outline, is_grid, locate
 from soto_env.worlds.memory import Footprint, weight_bytes
 from soto_env.worlds.world import World, check_agreement
@@ -31,7 +31,7 @@ TOKENIZER_LICENCE = "the Apple Machine Learning Research Model License, for non-
 UPSTREAM_HINT = "If the files are sound, the authors' code may run them: put 'upstream:' before the world's name."
 
 
-class FlexAROptions(Settings):
+class FlexAROptions(Acceleration):
     """Repositories or folders. The prior's config names the tokenizer and the text encoder, unless they are given."""
 
     prior: str | None = None
@@ -97,15 +97,19 @@ class FlexARWorld(FlexARFiles):
         _ = self._tokenizer_config  # A refusal should not cost the download.
         folder = self.tokenizer_folder(WEIGHTS_FILE)
         with _refusing(folder):
-            return load_flextok(folder, device=self.device, dtype=self.dtype)
+            model = load_flextok(folder, device=self.device, dtype=self.dtype)
+        self.options.accelerate_decoder(model.decoder, self.device)
+        return model
 
     def build_prior(self) -> FlexARPrior:
         release = replace(self._release, folder=self.prior_folder(WEIGHTS_FILE))
         with _refusing(release.folder):
             model = load_flexar(release, device=self.device, dtype=self.dtype)
-        if release.config.text_width is None:
-            return FlexARPrior(model)
-        return FlexARPrior(model, T5Encoder(self.text_encoder, release.text_length, self.device, self.dtype))
+        reads_text = release.config.text_width is not None
+        text = T5Encoder(self.text_encoder, release.text_length, self.device, self.dtype) if reads_text else None
+        prior = FlexARPrior(model, text)
+        self.options.accelerate_prior(prior.stepper, self.device)
+        return prior
 
     def token_space(self) -> tuple[int, int]:
         return self._tokenizer_config.vocab_size, self._tokenizer_config.length

@@ -6,13 +6,13 @@ from soto_env.models.flexar.prior import row_bytes
 from soto_env.models.janus import Janus, JanusPrior, JanusTokenizer
 from soto_env.models.janus.prior import cache_shape
 from soto_env.models.janus.release import DECODER, PRIOR
-from soto_env.settings import Settings
+from soto_env.worlds.acceleration import PriorAcceleration
 from soto_env.worlds.folders import locate
 from soto_env.worlds.memory import Footprint, weight_bytes
 from soto_env.worlds.world import World
 
 
-class JanusOptions(Settings):
+class JanusOptions(PriorAcceleration):
     """`model` is a repository or folder in transformers' layout."""
 
     model: str
@@ -27,7 +27,9 @@ class JanusWorld(World):
         return JanusTokenizer(self._janus, self.device, self.dtype)
 
     def load_prior(self) -> JanusPrior:
-        return JanusPrior(self._janus, self.device, self.dtype)
+        prior = JanusPrior(self._janus, self.device, self.dtype)
+        JanusOptions.parse(self.config.options).accelerate_prior(prior.stepper, self.device)
+        return prior
 
     def token_space(self) -> tuple[int, int]:
         return self._janus.vocab_size, self._janus.max_length

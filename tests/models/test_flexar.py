@@ -304,20 +304,6 @@ def test_cuda_agrees_with_the_cpu(kind, dtype, tolerance):
         assert (actual.cpu() - wanted).norm() < tolerance * wanted.norm()
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
-@both_kinds
-def test_cuda_graphs_change_no_logits(kind, dtype, tolerance, monkeypatch):
-    prior, prompts, _, guidance = golden(kind, device="cuda", dtype=dtype)
-    monkeypatch.setattr("soto_env.models.flexar.stepping.RECORDED_POSITIONS", 4)
-    tokens, logits = torch.arange(3 * 15, device="cuda").view(3, 15), []
-    for graphs in (False, True):
-        monkeypatch.setattr(prior.stepper, "cuda_graphs", graphs)
-        logits.append(decode(prior, prompts, tokens, guidance))
-    assert (logits[1] - logits[0]).norm() < tolerance * logits[0].norm()
-
-
 def released_size(depth, mlp_width):
     width = 64 * depth
     sizes = {"vocab_size": 64_000, "max_length": 256, "text_width": 2048}

@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from soto_env.models.devices import GraphRecorder, attention_backends
+from soto_env.models.devices import GraphRecorder, attention_backends, compile_graph
 from soto_env.models.flexar.decoding import Chunk, Feed, Step, TextAttention
 from soto_env.models.kv_cache import FlexARCache
 
-STEPS_BEFORE_RECORDING = 2  # Recording costs about two steps, which a cache that is forked at every token never repays.
-RECORDED_POSITIONS = 64  # A graph attends over a multiple of this, so it serves that many steps.
-RECORDED_ROWS = 256  # Larger batches keep the GPU busy without a graph.
+STEPS_BEFORE_FIXING = 2  # Recording costs a few steps, which a cache that is forked at every token never repays.
+FIXED_POSITIONS = 64  # A fixed step attends over a multiple of this, so it serves that many tokens.
+FIXED_ROWS = 256  # Larger batches keep the GPU busy as they are.
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Run:
 
 
 class Stepper:
-    """Feeds positions to a network. On a GPU, a run of steps without a fork replays a CUDA graph.
+    """Feeds positions to a network. After `accelerate`, a run of steps without a fork has fixed shapes.
 
     Args:
         trunk: Maps the inputs [B, G, D] of a step to its outputs [B, G, D].
@@ -38,11 +38,15 @@ class Stepper:
         self,
         trunk: Callable[[Tensor, Feed], Tensor],
         text: Callable[[Sequence[Any], int], list[TextAttention]] = lambda prompts, branches: [],
-        cuda_graphs: bool = False,
     ) -> None:
-        self.trunk, self._text, self.cuda_graphs = trunk, text, cuda_graphs
+        self.trunk, self._text = trunk, text
         self._runs: WeakKeyDictionary[FlexARCache, _Run] = WeakKeyDictionary()
-        self._recorder: GraphRecorder | None = None
+        self.accelerate(None)
+
+    def accelerate(self, recorder: GraphRecorder | None, compile: bool = False, **options: Any) -> None:
+        """Have runs of steps replay a CUDA graph, use the trunk compiled with `options`, or both."""
+        self._recorder = recorder
+        self._compiled = compile_graph(self.trunk, dynamic=True, **options) if compile else None
 
     def __call__(self, cache: FlexARCache, x: Tensor, hidden: Callable[[Tensor], Tensor]) -> FlexARCache:
         """Return the longer cache. `hidden` picks what it keeps of the trunk's outputs."""
@@ -52,11 +56,10 @@ class Stepper:
         with attention_backends(x):
             if run.step and run.replay and run.step.move_to(store, slots, cache.positions):
                 output = run.replay(x)
-            elif self.cuda_graphs and x.is_cuda and run.count > STEPS_BEFORE_RECORDING and len(x) <= RECORDED_ROWS:
-                store.reserve((int(cache.positions.max()) // RECORDED_POSITIONS + 1) * RECORDED_POSITIONS)
-                step = run.step = Step(store, slots, cache.positions, run.text, fixed=True)
-                self._recorder = self._recorder or GraphRecorder(x.device)
-                run.replay = self._recorder.record(lambda x: self.trunk(x, step), x)
+            elif (self._recorder or self._compiled) and run.count > STEPS_BEFORE_FIXING and len(x) <= FIXED_ROWS:
+                store.reserve((int(cache.positions.max()) // FIXED_POSITIONS + 1) * FIXED_POSITIONS)
+                run.step = Step(store, slots, cache.positions, run.text, fixed=True)
+                run.replay = self._fix(run.step, x)
                 output = run.replay(x)
             else:
                 output = self.trunk(x, Step(store, slots, cache.positions, run.text))
@@ -73,3 +76,9 @@ class Stepper:
             output = self.trunk(x.flatten(0, 1), Chunk(store, slots, cache.positions, count, text))
         states = hidden(output).unflatten(0, (rows, count))
         return cache.extended(states[:, -1].clone(), store, slots, count), states
+
+    def _fix(self, step: Step, example: Tensor) -> Callable[[Tensor], Tensor]:
+        def work(x: Tensor) -> Tensor:
+            return (self._compiled or self.trunk)(x.contiguous(), step)
+
+        return self._recorder.record(work, example) if self._recorder else work

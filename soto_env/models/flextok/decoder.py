@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from soto_env.models.devices import compile_graph
 from soto_env.models.flextok.config import FlexTokConfig
 from soto_env.models.flextok.layers import Block, norm, table
 
@@ -84,8 +85,11 @@ def run_block(
 
 
 def compile_block(**options: Any) -> Callable[..., Tensor]:
-    """Return `run_block` as one compiled graph for every block, batch size and prefix length."""
-    graph = torch.compile(run_block, fullgraph=True, dynamic=False, **options)
+    """Return `run_block` as one compiled graph for every block, batch size and prefix length.
+
+    A whole pass also compiles as one graph, but the compiler would then work through each block anew.
+    """
+    graph = compile_graph(run_block, dynamic=False, **options)
 
     def run(
         block: Any, x: Tensor, vectors: Tensor, sets: Tensor, bias: Tensor | None, keys: Tensor | None, keep: int | None

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from soto_env.models.checkpoint import empty_weights
 
-GPU_IMAGES = 16  # Decoded at once. One image's activations take up to 67 MB each.
+GPU_IMAGES = 16  # Decoded at once. Each layer's output takes up to 67 MB an image.
 
 
 class VAE(nn.Module):
@@ -46,5 +46,11 @@ class VAE(nn.Module):
         return self.vae.encode(images).latent_dist.mean * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        size = 1 if latents.is_cpu else GPU_IMAGES
-        return torch.cat([self.vae.decode(part).sample for part in (latents / self.scale).split(size)])
+        sizes = 1 if latents.is_cpu else batch_sizes(len(latents))
+        return torch.cat([self.vae.decode(part).sample for part in (latents / self.scale).split(sizes)])
+
+
+def batch_sizes(count: int) -> list[int]:
+    """Split a batch into powers of two up to `GPU_IMAGES`, since cuDNN plans its convolutions anew for each size."""
+    whole, rest = divmod(count, GPU_IMAGES)
+    return [GPU_IMAGES] * whole + [2**bit for bit in range(rest.bit_length()) if rest >> bit & 1]
