@@ -1,6 +1,7 @@
 """Fits a critic to recorded nodes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -16,9 +17,9 @@ from soto_env.settings import Settings
 from soto_env.worlds.sprites.training.muon import Muon
 
 HELD_OUT = 0.05  # Of the distinct prompts.
-SAMPLE = 8192  # The most nodes that set the critic's scales, and that measure its error.
+SAMPLE = 4096  # The most nodes that set the critic's scales, and that measure its error.
 WARMUP = 100
-REPORT_EVERY = 100
+REPORT_EVERY, MEASURE_EVERY = 100, 500
 
 
 class Fitting(Settings):
@@ -41,11 +42,11 @@ def fit(
     fitting: Fitting,
     seed: int,
     device: torch.device,
-    report: Callable[[int], object],
+    report: Callable[[int, dict[str, Any]], object],
 ) -> tuple[FittedCritic, float | None]:
     """Return a new critic, and the share of the variance of scores that it explains on held-out prompts.
 
-    The longest nodes count as finished. `report` is called with the steps done.
+    The longest nodes count as finished. `report` is called now and then with the step, and figures to log.
     """
     distinct, groups = nodes.prompts.unique(dim=0, return_inverse=True)
     with torch.random.fork_rng(devices=[]):
@@ -64,14 +65,19 @@ def fit(
     end, generator = int(nodes.lengths.max()), Generator(device).manual_seed(seed)
     critic, nodes, rows, held_rows = critic.to(device), nodes.to(device), rows.to(device), held_rows.to(device)
     optimizers = _optimizers(critic)
+
+    def explained() -> float | None:
+        return _explained(critic, nodes, held_rows.split(fitting.batch), end) if len(held_rows) else None
+
     with torch.enable_grad():
         for step in range(fitting.steps):
             batch = rows[torch.randint(len(rows), (fitting.batch,), generator=generator, device=device)]
-            loss, _ = critic.loss(nodes, batch, end, generator)
+            loss, _ = critic.train().loss(nodes, batch, end, generator)
             if step % REPORT_EVERY == 0 or step == fitting.steps - 1:
                 if not loss.isfinite():
                     raise SotoError(f"The fit diverged by step {step:,}. Lower fitting.rate.")
-                report(step)
+                measured = {} if step % MEASURE_EVERY else {"held_out/explained_variance": explained()}
+                report(step, {"train/loss": loss.item()} | measured)
             critic.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(critic.parameters(), 1.0)
@@ -80,8 +86,7 @@ def fit(
                     (step + 1) / WARMUP, 1, 2 - 2 * step / fitting.steps
                 )
                 optimizer.step()
-    critic.requires_grad_(False).eval()
-    return critic, _explained(critic, nodes, held_rows.split(fitting.batch), end, generator) if len(held_rows) else None
+    return critic.requires_grad_(False).eval(), explained()
 
 
 def _layout(source: Source, nodes: Nodes, shape: CriticShape) -> Layout:
@@ -106,10 +111,10 @@ def _optimizers(critic: FittedCritic) -> list[torch.optim.Optimizer]:
     return [adam, Muon(matrices)] if matrices else [adam]
 
 
-def _explained(
-    critic: FittedCritic, nodes: Nodes, batches: tuple[Tensor, ...], end: int, generator: Generator
-) -> float | None:
-    values = torch.cat([critic.loss(nodes, batch, end, generator)[1] for batch in batches])
+@torch.no_grad()
+def _explained(critic: FittedCritic, nodes: Nodes, batches: tuple[Tensor, ...], end: int) -> float | None:
+    generator = Generator(nodes.scores.device).manual_seed(0)
+    values = torch.cat([critic.eval().loss(nodes, batch, end, generator)[1] for batch in batches])
     truths = torch.mul(*critic.targets(nodes, torch.cat(batches))).sum(1)
     variance = truths.var(correction=0)
     return float(1 - (values - truths).square().mean() / variance) if variance else None

@@ -129,7 +129,10 @@ class _Training:
         if nodes.lengths.max() < (end := schedule_lengths(self.schedule, source.world.max_length)[-1]):
             raise SotoError(f"The recordings hold no complete sequence of {end} tokens, so no final score.")
 
-        def report(step: int) -> None:
+        log = Log(self.folder)
+
+        def report(step: int, figures: dict[str, Any]) -> None:
+            log.add(figures, index * config.fitting.steps + step)
             self.progress(step + 1, config.fitting.steps, f"fit {index + 1} of {len(self.stages)}")
 
         device = pick_device(config.device)
@@ -151,7 +154,7 @@ class _Training:
             training={"config": config.model_dump(mode="json"), "stages": [*earlier, figures]},
         )
         save_policy(self.folder, info, critic, torch.float16)
-        Log(self.folder).add({"held_out/explained_variance": explained}, len(nodes.scores))
+        log.add({"held_out/explained_variance": explained}, (index + 1) * config.fitting.steps)
         return figures
 
     def _record(self, agent: SearchAgent, stage: Round, index: int) -> None:
