@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -21,15 +22,15 @@ def attention_backends(like: Tensor) -> AbstractContextManager:
 def compile_graph(function: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
     """Return `function` compiled as one graph. Where that fails, as without Triton, it warns and runs as it is."""
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-    from torch.fx.experimental import _config
 
+    shapes: Any = import_module("torch.fx.experimental._config")
     current = torch.compile(function, fullgraph=True, **options)
 
     def run(*arguments: Any) -> Tensor:
         nonlocal current
         try:
             # Sizes that happen to be equal in the first call may differ later. Floats are constants.
-            with _config.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):
+            with shapes.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):
                 return current(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             warnings.warn(f"Running without torch.compile, which failed: {error!s:.200}", stacklevel=1)
@@ -55,7 +56,7 @@ class GraphRecorder:
         with torch.cuda.stream(self._stream):
             work(given)  # Compilation and cuBLAS's set-up cannot be recorded.
             with torch.inference_mode(False):  # It makes state for the default generator, which other graphs share.
-                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
             try:
                 result = work(given)
             finally:

@@ -38,8 +38,6 @@ def diffusers(write):
 
 
 def upstream(folder, _):
-    if not all(map(find_spec, ["flextok", "l3m", "flextok_ar"])):
-        pytest.skip("needs the authors' packages")
     from benchmarks.presets import PRESETS
     from benchmarks.weights import write_weights
 
@@ -60,7 +58,8 @@ COPIES = {
     },
     "janus": {"janus": released("janus-pro-1b", "model", "janus", env={"schedule": [3, 6, 9]})},
     "sprites": {"sprites": lambda *_: "sprites"},
-    "upstream": {"upstream": upstream},
+    # The authors' packages are not on PyPI, so this one runs only where they have been installed.
+    "upstream": {"upstream": upstream} if all(map(find_spec, ["flextok", "l3m", "flextok_ar"])) else {},
 }
 ON_CUDA = pytest.param(
     "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
