@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -76,6 +76,15 @@ class StudyConfig(Settings):
         except SotoError as error:
             raise SotoError(f"In 'references': {error}") from error
 
+    def check_overrides(self, overrides: Layer) -> None:
+        """Refuse to override what an axis varies, since the runs would no longer be what their labels say."""
+        fixed = set(_leaves(overrides)) - {f"{name}." for name in WITHIN_SERIES}
+        for name, values in self.grid.items():
+            varied = (path for variant in _variants(name, values).values() for path in _leaves(variant))
+            for path, other in itertools.product(varied, fixed):
+                if path.startswith(other) or other.startswith(path):
+                    raise SotoError(f"The axis {name!r} varies {path[:-1]!r}. To change that, edit the study's file.")
+
     def cells(self, overrides: Layer) -> list[Cell]:
         """Return the runs. `overrides` beat the variants, which beat the lists, which beat `base`."""
         axes = {name: _variants(name, values) for name, values in self.grid.items()}
@@ -105,6 +114,12 @@ def _variants(name: str, values: Any) -> dict[Label, Layer]:
     if isinstance(values, Mapping) and values and all(isinstance(v, Mapping | None) for v in values.values()):
         return {to_label(label): dict(variant or {}) for label, variant in values.items()}
     raise SotoError(f"The axis {name!r} must be a list of values, or labels with their settings; got {values!r:.80}.")
+
+
+def _leaves(layer: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted path of each setting in a layer, with a final dot."""
+    for key, value in layer.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [f"{prefix}{key}."]
 
 
 def _each_budget(settings: Layer) -> list[EvalConfig]:

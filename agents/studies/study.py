@@ -39,6 +39,7 @@ class Study:
 
     def plan(self) -> list[tuple[Cell, int]]:
         """Check every run's settings, writing nothing. Return the runs and their task counts."""
+        self.config.check_overrides(self.settings)
         if references := self.config.reference_config(self._flags):
             # The reference images may not exist yet, and their prompts stand in for them.
             cells = self.config.cells(self._overrides | references.model_dump(include={"prompts", "limit"}))

@@ -46,7 +46,7 @@ class Foresight(Stored):
 def measure_likelihoods(run: Run, world: str, device: str | None) -> None:
     """Score the answers' tokens under the world's own prior and guidance, whichever sampler drew them."""
     path = run.folder / LIKELIHOODS
-    if path.exists() and Likelihoods.read(path).format_version > 1:
+    if path.exists():
         return
     simulator, results = Simulator(world, "likelihood", device, **COMMON_SAMPLER), list(run.results())
     scores: dict[str, float] = {}

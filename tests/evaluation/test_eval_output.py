@@ -72,6 +72,21 @@ def test_a_lenient_verdict_and_a_grade_are_further_figures(soto, monkeypatch):
     assert re.search("accuracy +lenient accuracy +judge score +score", soto("mine.csv")[1])
 
 
+def test_a_task_with_questions_goes_to_their_judge(soto, monkeypatch):
+    class Grader:
+        label = "a grader"
+
+        def judge(self, images, tasks):
+            return [Verdict(False, score=len(task.questions) / 10) for task in tasks]
+
+    monkeypatch.setattr(ToyWorld, "prepare", lambda self, task: task)
+    monkeypatch.setattr(ToyWorld, "question_judge", Grader())
+    Path("mine.jsonl").write_text('{"prompt": "a cat", "vqa_list": [["Is it a cat?", "Yes"]]}\n{"prompt": "a dog"}')
+    summary = json.loads(soto("mine.jsonl", "--out", "run", "--json")[1])
+    assert [summary[key] for key in ("prompts", "judged", "judge_score", "judge")] == [2, 1, 0.1, "a grader"]
+    assert next(Run.open("run").results()).task.questions[0].text == "Is it a cat?"
+
+
 def test_four_samples_are_the_runs_of_four_seeds_in_one(soto):
     Path("mine.txt").write_text("a cat\na dog\n")
     summary = json.loads(soto("mine.txt", "--samples", "4", "--out", "all", "--export-geneval", "at-once", "--json")[1])

@@ -133,6 +133,15 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(study):
     ]
 
 
+def test_set_reaches_every_run_but_cannot_make_a_label_untrue(study):
+    grid = {"agent": ["best-of-n", "beam"], "sampler": {"cold": {"env": {"temperature": 0.5}}, "plain": None}}
+    out = study("--dry-run", "--set", "samples=2", "budget=4", "env.top_k=3", grid=grid)[1]
+    assert "4 runs, whose searches spend at most 96 " in out
+    for setting, axis in [("agent=direct", "agent"), ("env.temperature=2", "sampler")]:
+        status, _, err = study("--set", setting, grid=grid)
+        assert (status, f"The axis '{axis}' varies" in err) == (2, True)
+
+
 def test_variants_beat_lists_which_beat_the_base_which_beats_a_config_file():
     variants = {"plain": None, "own": {"budget": [2, 3], "env": {"top_k": 7}}}
     base = {"prompts": "p.txt", "config": "paper-beam", "settings": {"width": 2}, "env": {"top_k": 1}}
