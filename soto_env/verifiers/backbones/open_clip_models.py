@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from soto_env import hub
 from soto_env.errors import SotoError, suggest
@@ -19,6 +20,13 @@ from soto_env.verifiers.backbones.preprocess import CLIP_MEAN, CLIP_STD, Preproc
 CONFIG = "open_clip_config.json"
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.safetensors", "open_clip_pytorch_model.bin")
 FITS: dict[str, Literal["crop", "squash", "pad"]] = {"shortest": "crop", "squash": "squash", "longest": "pad"}
+
+
+class InPlaceQuickGelu(nn.Module):
+    """x * sigmoid(1.702 x). open_clip's own form allocates three tensors of the network's largest size."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x.mul_(1.702), inplace=True).div_(1.702)
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,9 @@ class OpenClip:
             for fault, names in ("missing", faults.missing_keys), ("left over", faults.unexpected_keys):
                 if names:
                     raise SotoError(f"{self.weights} does not match its config: tensor {names[0]} is {fault}.")
+            for name, layer in list(model.named_modules()):
+                if isinstance(layer, open_clip.transformer.QuickGELU):
+                    model.set_submodule(name, InPlaceQuickGelu())
             recipe = self.preprocess_cfg
             size = self.model_cfg["vision_cfg"].get("image_size", 224)
             return model, Preprocess(
