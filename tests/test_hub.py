@@ -188,7 +188,7 @@ def test_a_changed_copy_of_the_aesthetic_head_is_refused(server):
         load_verifier("aesthetic")
 
 
-@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", {"a": partial(print)}, {"a": 1}, [torch.ones(1)]])
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", {"a": partial(len)}, {"a": 1}, [torch.ones(1)]])
 def test_only_tensors_are_read(content, tmp_path):
     path = tmp_path / "weights.pt"
     path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)

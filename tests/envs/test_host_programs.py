@@ -41,12 +41,9 @@ def default_dtype(dtype):
 
 @contextmanager
 def default_device(device):
-    torch.set_default_device(device)
-    try:
+    with torch.device(device):  # In torch 2.9, undoing `set_default_device` breaks `get_default_device` for good.
         yield
         assert torch.empty(0).device.type == device
-    finally:
-        torch.set_default_device(None)
 
 
 SETTINGS = {
