@@ -56,10 +56,9 @@ class PhraseEncoder(nn.Module):
         target_noun = F.pad(noun, (1, 0)).gather(1, target)
         aimed, subject = (target[:, None] == 1 + torch.arange(MAX_OBJECTS, device=table.device)[:, None]).max(-1)
         inverse = [aimed * field.gather(1, subject) for field in (relation, noun)]
-        fields = [noun, color, count, relation, target_noun, *inverse]
-        offsets = [0, *accumulate(self.SIZES[:-1])]
-        words = torch.stack([field + offset for field, offset in zip(fields, offsets, strict=True)], -1)
-        vectors = (self.words(words) * (torch.stack(fields, -1) > 0)[..., None]).sum(-2) / 2
+        fields = torch.stack([noun, color, count, relation, target_noun, *inverse], -1)
+        offsets = torch.tensor([0, *accumulate(self.SIZES[:-1])], device=table.device)
+        vectors = (self.words(fields + offsets) * (fields > 0)[..., None]).sum(-2) / 2
         return torch.cat([self.start.expand(len(table), -1, -1), vectors], 1), F.pad(noun > 0, (1, 0), value=True)
 
     def encode(self, prompts: Sequence[str]) -> tuple[Tensor, Tensor]:

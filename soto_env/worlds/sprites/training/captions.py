@@ -1,7 +1,5 @@
 """Captions for the priors. Like the web's, they are loose, and the looser the longer they are."""
 
-from functools import cache
-
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
@@ -18,19 +16,12 @@ NAME_RELATION = 0.4
 # By the number of classes named: how often colours and relations are dealt out among them at random.
 MUDDLED = (0.0, 0.0, 0.5, 1.0, 1.0)
 
-
-@cache
-def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return which relations hold [cell, other cell, relation], and `MUDDLED`. A copy each step would stall a GPU."""
-    boxes = [cell_box(cell) for cell in range(CELLS)]
-    holds = [[[relation in relations(a, b) for relation in RELATIONS] for b in boxes] for a in boxes]
-    return torch.tensor(holds, device=device), torch.tensor(MUDDLED, device=device)
+_HOLDS = [[[r in relations(cell_box(a), cell_box(b)) for r in RELATIONS] for b in range(CELLS)] for a in range(CELLS)]
 
 
 def caption(scenes: Scenes, generator: Generator) -> Tensor:
     """Describe scenes as `text.phrases` [B, MAX_OBJECTS, 5]."""
     device = generator.device
-    all_holds, muddling = _tables(device)
 
     def uniform(*shape: int) -> Tensor:
         return torch.rand(len(scenes.classes), *shape, generator=generator, device=device)
@@ -48,13 +39,13 @@ def caption(scenes: Scenes, generator: Generator) -> Tensor:
 
     cells = shuffle(named)[:, :MAX_OBJECTS]
     named, nouns, colors, counts = (x.gather(1, cells) for x in (named, scenes.classes + 1, colors, same.sum(-1)))
-    holds = all_holds[cells[:, 1:], cells[:, :-1]]
+    holds = torch.tensor(_HOLDS, device=device)[cells[:, 1:], cells[:, :-1]]
     relation = (holds + uniform(MAX_OBJECTS - 1, len(RELATIONS))).argmax(-1) + 1
     related = (counts[:, 1:] == 1) & (counts[:, :-1] == 1) & (uniform(MAX_OBJECTS - 1) < NAME_RELATION)
     relation = F.pad(relation * related, (1, 0))
 
     slots = torch.arange(MAX_OBJECTS, device=device)
-    muddled = uniform(1) < muddling[named.sum(1, keepdim=True)]
+    muddled = uniform(1) < torch.tensor(MUDDLED, device=device)[named.sum(1, keepdim=True)]
     order = torch.where(muddled, shuffle(named), slots)
     fields = [nouns.gather(1, order), colors, counts.gather(1, order), relation, slots * (relation > 0)]
     return torch.stack(fields, -1) * named[..., None]

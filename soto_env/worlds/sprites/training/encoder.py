@@ -14,18 +14,18 @@ from soto_env.models.flextok.config import FlexTokConfig, TrunkConfig
 from soto_env.models.flextok.encoder import Encoder
 from soto_env.worlds.sprites.codec import LATENT_CELL, LATENT_CHANNELS, join_cells
 from soto_env.worlds.sprites.training.loop import Trainer
-from soto_env.worlds.sprites.training.recipes import Recipe
 from soto_env.worlds.sprites.training.scenes import BACKGROUNDS, EMPTY, LOOKS, TEXTURES, Scenes, sample_scenes
 from soto_env.worlds.sprites.vocabulary import CELLS, GRID, MAX_OBJECTS
 
+STEPS = 3600
+BATCH = 128
 LEVELS = (4, 4, 4, 4, 4, 4)
 TOKENS = 16
 IGNORE = -100  # The label that cross_entropy skips.
 
 
-def tokenizer_config(recipe: Recipe) -> FlexTokConfig:
+def tokenizer_config(ordered: bool) -> FlexTokConfig:
     """The ordered tokenizer has a patch for each cell. Its twin's 4 x 4 patches cut each cell into four."""
-    ordered = recipe.ordered
     side = GRID if ordered else GRID + 1
     patch = GRID * LATENT_CELL // side
     return FlexTokConfig(
@@ -34,7 +34,7 @@ def tokenizer_config(recipe: Recipe) -> FlexTokConfig:
         patch=(patch, patch),
         grid=(side, side),
         encoder=TrunkConfig(dim=96, depth=3, head_dim=32, mlp_ratio=3.0),
-        decoder=recipe.decoder,
+        decoder=TrunkConfig(dim=128, depth=4, head_dim=32, mlp_ratio=3.0),
         registers=TOKENS if ordered else None,
         causal=ordered,
         adaln_sets=2 if ordered else 1,
@@ -115,12 +115,11 @@ class _Student(nn.Module):
             nn.init.normal_(rows, std=0.5)
 
 
-def train_encoder(trainer: Trainer, name: str, recipe: Recipe, latents: Tensor) -> Encoder:
+def train_encoder(trainer: Trainer, name: str, config: FlexTokConfig, latents: Tensor) -> Encoder:
     """Train on `latents`, the codec's vector for each tile."""
-    config, steps = tokenizer_config(recipe), recipe.encoder_steps
 
     def losses(student: _Student, generator: Generator, settle: bool = False) -> dict[str, Tensor]:
-        scenes = sample_scenes(recipe.encoder_batch, generator)
+        scenes = sample_scenes(BATCH, generator)
         z = student.encoder(join_cells(scenes.pick(latents), LATENT_CELL))
         # Half the rows are dithered instead of rounded: a smooth signal that moves meanings apart.
         rounded, smooth = z.chunk(2)
@@ -135,8 +134,8 @@ def train_encoder(trainer: Trainer, name: str, recipe: Recipe, latents: Tensor) 
             terms["rate"] = 0.2 * bounded.square().mean() + (bounded - bounded.round()).square().mean()
         return terms
 
-    student = trainer.fit(f"{name}-encoder", lambda: _Student(config), losses, steps)
+    student = trainer.fit(f"{name}-encoder", lambda: _Student(config), losses, STEPS)
     settled = trainer.fit(
-        f"{name}-settle", lambda: student.requires_grad_(), partial(losses, settle=True), steps // 3, rate=1.5e-3
+        f"{name}-settle", lambda: student.requires_grad_(), partial(losses, settle=True), STEPS // 3, rate=1.5e-3
     )
     return settled.encoder

@@ -3,7 +3,7 @@
 import logging
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -46,11 +46,6 @@ class Trainer:
                 _save(path, compute())
         return torch.load(path, map_location=self.device, weights_only=True)
 
-    def schedule(self, done: int, steps: int) -> Iterator[tuple[int, float]]:
-        """Yield each remaining step with its share of the learning rate: a warm-up, a plateau, and a linear decay."""
-        for step in range(done, steps):
-            yield step, min((step + 1) / 50, 1, (1 - step / steps) / 0.7)
-
     def _precision(self) -> torch.autocast:
         return torch.autocast(torch.device(self.device).type, torch.bfloat16, self.bf16)
 
@@ -71,7 +66,7 @@ class Trainer:
         path = self.folder / f"{name}.pt"
         done = _restore(path, module, optimizers, self.device) if path.exists() else 0
         saved = time.monotonic()
-        for step, share in self.schedule(done, steps):
+        for step in range(done, steps):
             # The fused attention kernel's backward pass is ten times slower on a CPU at these lengths.
             with self._precision(), sdpa_kernel(SDPBackend.MATH):
                 terms = losses(module, self.generator(name, step))
@@ -79,7 +74,7 @@ class Trainer:
             torch.stack(list(terms.values())).sum().backward()
             nn.utils.clip_grad_norm_(module.parameters(), 1.0)
             for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = rate * share
+                optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 50, 1, (1 - step / steps) / 0.7)
                 optimizer.step()
             if step + 1 == steps or time.monotonic() - saved > SAVE_SECONDS:
                 states = [optimizer.state_dict() for optimizer in optimizers]

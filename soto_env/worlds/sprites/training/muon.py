@@ -19,26 +19,21 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> Any:  # type: ignore[override]
         (group,) = self.param_groups
-        by_shape: dict[torch.Size, list[Tensor]] = {}  # Matrices of one shape step together, in a few large kernels.
         for weight in group["params"]:
-            by_shape.setdefault(weight.shape, []).append(weight)
-        for shape, weights in by_shape.items():
-            gradients = torch.stack([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
-            state = self.state[weights[0]]
-            if "momenta" not in state:
-                state["momenta"] = torch.zeros_like(gradients)
-            directions = _orthogonalise(gradients.lerp(state["momenta"].lerp_(gradients, 1 - MOMENTUM), MOMENTUM))
-            for weight, direction in zip(weights, directions, strict=True):
-                weight.mul_(1 - group["lr"] * WEIGHT_DECAY)
-                weight.add_(direction, alpha=-0.2 * group["lr"] * max(shape) ** 0.5)
+            if weight.grad is None:
+                continue
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            direction = _orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM))
+            weight.mul_(1 - group["lr"] * WEIGHT_DECAY)
+            weight.add_(direction, alpha=-0.2 * group["lr"] * max(weight.shape) ** 0.5)
 
 
 def _orthogonalise(x: Tensor) -> Tensor:
-    """Bring all singular values of matrices [B, M, N] near 1, by five Newton-Schulz steps."""
-    if x.shape[1] > x.shape[2]:
-        return _orthogonalise(x.mT).mT
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    """Bring all singular values near 1, by five Newton-Schulz steps."""
+    if len(x) > x.shape[1]:
+        return _orthogonalise(x.T).T
+    x = x / x.norm().clamp(min=1e-7)
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x

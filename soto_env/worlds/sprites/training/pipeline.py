@@ -15,13 +15,14 @@ from soto_env.worlds.sprites.judge import SpriteJudge
 from soto_env.worlds.sprites.loader import SpritesOptions
 from soto_env.worlds.sprites.training.codec import train_codec
 from soto_env.worlds.sprites.training.corpus import Corpus, make_corpus
-from soto_env.worlds.sprites.training.encoder import train_encoder
+from soto_env.worlds.sprites.training.encoder import tokenizer_config, train_encoder
 from soto_env.worlds.sprites.training.flow import train_flow
 from soto_env.worlds.sprites.training.loop import Trainer
 from soto_env.worlds.sprites.training.prior import train_prior
-from soto_env.worlds.sprites.training.recipes import RECIPES
 from soto_env.worlds.sprites.training.scenes import EMPTY, make_tiles
 from soto_env.worlds.sprites.training.verifier import train_verifier
+
+WORLDS = ("sprites", "sprites-grid")
 
 
 def train_all(trainer: Trainer, glyphs: Tensor, out: Path) -> None:
@@ -34,24 +35,23 @@ def train_all(trainer: Trainer, glyphs: Tensor, out: Path) -> None:
     _save(judge, weights / "judge")
     codec = train_codec(trainer, tiles)
     _save(codec, weights / "codec")
-    tokenizers = [train_world(trainer, name, codec, tiles, weights / name) for name in RECIPES]
+    tokenizers = [train_world(trainer, name, codec, tiles, weights / name) for name in WORLDS]
     _save(train_verifier(trainer, tiles, codec, tokenizers), weights / "verifier")
-    for name in RECIPES:
+    for name in WORLDS:
         options = SpritesOptions.parse({"models": name, "weights": weights.name}).model_dump(mode="json")
         world = read_yaml(find_config("worlds", name)) | {"options": options}
         (out / f"{name}.yaml").write_text(yaml.safe_dump(world, sort_keys=False), encoding="utf-8")
 
 
 def train_world(trainer: Trainer, name: str, codec: CellCodec, tiles: Tensor, folder: Path) -> tuple[FlexTok, Corpus]:
-    """Train one tokenizer and its prior."""
-    recipe = RECIPES[name]
-    latents = codec.encoder(tiles)
-    encoder = train_encoder(trainer, name, recipe, latents)
-    corpus = make_corpus(trainer, name, encoder, latents, recipe.scenes)
-    flow = train_flow(trainer, name, recipe, corpus, latents)
+    """Train one tokenizer and its prior. Both worlds get the same scenes, steps and batch sizes."""
+    config, latents = tokenizer_config(ordered=name == "sprites"), codec.encoder(tiles)
+    encoder = train_encoder(trainer, name, config, latents)
+    corpus = make_corpus(trainer, name, encoder, latents)
+    flow = train_flow(trainer, name, config, corpus, latents)
     tokenizer = FlexTok(flow.decoder, flow.timing, codec, lambda: encoder)
     save_flextok(tokenizer, folder / "tokenizer", dtype=torch.float16)
-    prior, text = train_prior(trainer, name, recipe, corpus)
+    prior, text = train_prior(trainer, name, config, corpus)
     save_flexar(prior, folder / "prior", dtype=torch.float16)
     _save(text, folder / "text")
     return tokenizer, corpus

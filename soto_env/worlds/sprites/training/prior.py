@@ -7,47 +7,50 @@ from torch import Generator, Tensor, nn
 from soto_env.models.flexar.config import FlexARConfig
 from soto_env.models.flexar.network import FlexAR
 from soto_env.models.flextok import fsq
+from soto_env.models.flextok.config import FlexTokConfig
 from soto_env.worlds.sprites import text
 from soto_env.worlds.sprites.training.captions import caption
 from soto_env.worlds.sprites.training.corpus import Corpus
-from soto_env.worlds.sprites.training.encoder import mlp, tokenizer_config
+from soto_env.worlds.sprites.training.encoder import mlp
 from soto_env.worlds.sprites.training.loop import Trainer
-from soto_env.worlds.sprites.training.recipes import Recipe
+
+STEPS = 3000
+BATCH = 128
+WIDTH = 128
 
 
 class _Student(nn.Module):
     """FlexAR, with a term computed from each word's FSQ code added to both tables, so that near codes start alike."""
 
-    codes: Tensor
-
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, tokenizer: FlexTokConfig) -> None:
         super().__init__()
-        tokenizer, width = tokenizer_config(recipe), recipe.prior_width
-        codes = fsq.to_codes(torch.arange(tokenizer.vocab_size), tokenizer.levels)
-        self.register_buffer("codes", codes, persistent=False)
+        self.tokenizer = tokenizer
         self.prior = FlexAR(
             FlexARConfig(
                 vocab_size=tokenizer.vocab_size,
                 max_length=tokenizer.length,
-                width=width,
-                depth=recipe.prior_depth,
-                heads=width // 32,
-                mlp_width=2 * width,
+                width=WIDTH,
+                depth=3,
+                heads=4,
+                mlp_width=256,
                 text_width=text.WIDTH,
             )
         )
         self.text = text.PhraseEncoder()
-        self.from_code = mlp(len(tokenizer.levels), 2 * width, 128)
+        self.from_code = mlp(len(tokenizer.levels), 2 * WIDTH, 128)
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        """Return the embedding and the head, both [V, width]."""
-        embedding, head = self.from_code(3 * self.codes).chunk(2, 1)
+        """Return the embedding and the head, both [V, WIDTH]."""
+        ids = torch.arange(self.tokenizer.vocab_size, device=self.text.start.device)
+        embedding, head = self.from_code(3 * fsq.to_codes(ids, self.tokenizer.levels)).chunk(2, 1)
         return self.prior.embedding.weight + embedding, self.prior.head.weight + head
 
 
-def train_prior(trainer: Trainer, name: str, recipe: Recipe, corpus: Corpus) -> tuple[FlexAR, text.PhraseEncoder]:
+def train_prior(
+    trainer: Trainer, name: str, tokenizer: FlexTokConfig, corpus: Corpus
+) -> tuple[FlexAR, text.PhraseEncoder]:
     def losses(student: _Student, generator: Generator) -> dict[str, Tensor]:
-        scenes, tokens = corpus.sample(recipe.prior_batch, generator)
+        scenes, tokens = corpus.sample(BATCH, generator)
         embedding, head = student.tables()
         inputs = student.prior.inputs(F.embedding(tokens[:, :-1], embedding))
         hidden = student.prior.hidden(inputs, *student.text(caption(scenes, generator)))
@@ -58,6 +61,6 @@ def train_prior(trainer: Trainer, name: str, recipe: Recipe, corpus: Corpus) -> 
             for index, (part, targets) in enumerate(quarters)
         }
 
-    student = trainer.fit(f"{name}-prior", lambda: _Student(recipe), losses, recipe.prior_steps)
+    student = trainer.fit(f"{name}-prior", lambda: _Student(tokenizer), losses, STEPS)
     student.prior.embedding.weight.data, student.prior.head.weight.data = student.tables()
     return student.prior, student.text
