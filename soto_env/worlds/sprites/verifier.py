@@ -150,6 +150,6 @@ def _geometry(device: torch.device) -> Tensor:
     """Grade [1 + relation, cell, other cell]: 1 within 45 degrees of the relation's direction, 0 past about 70."""
     cell = torch.arange(CELLS, device=device)
     centres = torch.stack([cell % GRID, cell // GRID], 1).float()
-    directions = torch.tensor([(0.0, 0.0), *(_DIRECTIONS[relation] for relation in RELATIONS)], device=device)
+    directions = torch.tensor([(0.0, 0.0), *(_DIRECTIONS[relation] for relation in RELATIONS)]).to(centres)
     cosines = torch.einsum("ijx,rx->rij", F.normalize(centres[:, None] - centres, dim=-1), directions)
     return (cosines / 0.35 - 1).clamp(0, 1)
