@@ -102,7 +102,15 @@ class RunConfig(Settings):
     def build(self) -> tuple[Agent, Simulator]:
         """Return the agent and its simulator, having checked the settings and loaded no model."""
         check_budget(self.budget)
-        return make_agent(self.agent, **self.settings), _simulator(dict(self), self.device)
+        agent, simulator = make_agent(self.agent, **self.settings), _simulator(dict(self), self.device)
+        if simulator.settings.prior == "uniform" and self.agent_name != "direct":
+            verifier = simulator.world.describe_verifier(self.verifier)
+            if isinstance(verifier, dict) and verifier.get("name") == "likelihood":
+                raise SotoError(
+                    "Under the uniform prior all tokens are equally likely, so the verifier 'likelihood' cannot tell "
+                    "images apart. Choose another verifier."
+                )
+        return agent, simulator
 
     def resolved(self) -> dict[str, Any]:
         """Return the settings with every default filled in, as JSON: what a run records, and is resumed only with.

@@ -27,12 +27,15 @@ def assign_weights(
     freeze(module)
 
 
-def load_pretrained(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+def load_pretrained(
+    kind: Any, folder: Path, device: torch.device, dtype: torch.dtype, variant: str | None = None
+) -> Any:
     """Load a transformers model class from a folder, refusing weights that transformers would fill in at random."""
     with reading(folder), _quiet_transformers():
         model, report = kind.from_pretrained(
             folder,
             dtype=dtype,
+            variant=variant,
             local_files_only=True,
             trust_remote_code=False,
             weights_only=True,

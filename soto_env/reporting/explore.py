@@ -14,7 +14,7 @@ from soto_env.reporting import canvas
 from soto_env.search import Simulator
 from soto_env.search.config import schedule_lengths
 from soto_env.tasks import Task
-from soto_env.verifiers.backbones.preprocess import Preprocess
+from soto_env.verifiers.backbones.preprocess import resize
 
 THUMB, GAP, GUTTER, MIN_WIDTH = 256, 20, 150, 1500  # Pixels.
 
@@ -37,11 +37,14 @@ def sample_tokens(simulator: Simulator, task: Task, seed: int) -> list[int]:
 
 
 def encode_image(simulator: Simulator, path: Path, task: Task | None = None) -> tuple[list[int], Image.Image]:
-    """Return the tokens of an image's central square, and that square as the encoder saw it."""
+    """Return the tokens of an image's centre, cropped to the world's shape, and that crop as the encoder saw it."""
     image, tasks = read_image(path), [task or Task("")]
-    size = simulator.draw(tasks, [0], [[0]]).shape[-1]
-    square = Preprocess(size).frame(image[None])
-    return simulator.encode(square, tasks)[0].tolist(), canvas.to_pictures(square)[0]
+    height, width = simulator.draw(tasks, [0], [[0]]).shape[-2:]
+    scale = min(image.shape[1] / height, image.shape[2] / width)
+    rows, columns = (max(round(side * scale), 1) for side in (height, width))
+    top, left = (image.shape[1] - rows) // 2, (image.shape[2] - columns) // 2
+    crop = resize(image[None, :, top : top + rows, left : left + columns], height, width)
+    return simulator.encode(crop, tasks)[0].tolist(), canvas.to_pictures(crop)[0]
 
 
 def doubling_prefixes(simulator: Simulator, tokens: Sequence[int]) -> dict[str, Sequence[int]]:

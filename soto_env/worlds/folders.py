@@ -79,4 +79,4 @@ def describe_folder(folder: Path) -> dict[str, Any]:
 def locate(source: str, folder: Path) -> str:
     """Return a world file's `source` as a path if it is a folder, counting from `folder`, or else as it is."""
     path = folder / Path(source).expanduser()
-    return str(path.resolve()) if path.is_dir() else source
+    return str(path.resolve()) if source and path.is_dir() else source

@@ -120,10 +120,15 @@ def _with_base(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         from soto_env.worlds.diffusion import describe_pipeline
         from soto_env.worlds.folders import locate
 
-        return merge(describe_pipeline(locate(base.removeprefix(DIFFUSERS), folder)), values)
+        return merge(describe_pipeline(locate(base.removeprefix(DIFFUSERS).strip(), folder)), values)
     if base not in shipped:
         raise SotoError(f"The base {base!r:.80} is not a shipped world. Nearest: {suggest(base, shipped)}.")
-    return merge(_with_base(read_yaml(shipped[base]), folder), values)
+    inherited = _with_base(read_yaml(shipped[base]), folder)
+    if inherited["family"] == "diffusers":
+        from soto_env.worlds.diffusion import fit_schedules
+
+        inherited = fit_schedules(inherited, values)
+    return merge(inherited, values)
 
 
 def _family_quality(values: dict[str, Any]) -> dict[str, Any]:

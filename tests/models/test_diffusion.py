@@ -79,6 +79,43 @@ def test_early_pipelines_keep_every_file_at_the_top_and_may_be_pickled(tmp_path)
     assert torch.equal(decode(load(tmp_path), TOKENS), expected)
 
 
+def test_stable_diffusion_loads_from_old_tensor_names_and_from_fp16_variants(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    expected = decode(load(write_stable_diffusion(tmp_path)), TOKENS)
+    for path in list(tmp_path.glob("*/*.safetensors")):
+        tensors = load_file(path)
+        if path.parent.name == "vae":
+            for new, old in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+                tensors = {name.replace(new, old): tensor for name, tensor in tensors.items()}
+        if path.parent.name == "text_encoder":
+            tensors = {"text_model." + name.removeprefix("text_model."): tensor for name, tensor in tensors.items()}
+            tensors["text_model.embeddings.position_ids"] = torch.arange(24)[None]
+        save_file(tensors, path.with_suffix(".fp16.safetensors"), {"format": "pt"})
+        path.unlink()
+    torch.testing.assert_close(decode(load(tmp_path), TOKENS), expected)
+
+
+@pytest.mark.parametrize(("version", "side"), [("0.2.2", 64), ("0.9.0.dev0", 32), ("0.30.0", 32)])
+def test_the_size_of_early_stable_diffusions_is_corrected_as_diffusers_does(tmp_path, version, side):
+    edit_json(write_stable_diffusion(tmp_path) / "unet/config.json", sample_size=32, _diffusers_version=version)
+    assert Pipeline(str(tmp_path)).shape == (4, side, side)
+
+
+def test_weights_may_be_sharded(tmp_path):
+    tokenizer = load(write_ddpm(tmp_path))
+    expected = decode(tokenizer, TOKENS)
+    (tmp_path / "unet/diffusion_pytorch_model.safetensors").unlink()
+    tokenizer.unet.to(memory_format=torch.contiguous_format).save_pretrained(tmp_path / "unet", max_shard_size="50KB")
+    assert (tmp_path / "unet/diffusion_pytorch_model.safetensors.index.json").is_file()
+    torch.testing.assert_close(decode(load(tmp_path), TOKENS), expected)
+
+
+def test_a_model_with_no_signal_at_its_last_timestep_samples_if_it_predicts_v(tmp_path):
+    tokenizer = load(write_ddpm(tmp_path, prediction_type="v_prediction", rescale_betas_zero_snr=True))
+    assert decode(tokenizer, TOKENS).std() > 0.05
+
+
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
@@ -89,7 +126,11 @@ def test_early_pipelines_keep_every_file_at_the_top_and_may_be_pickled(tmp_path)
         ("unet/config.json", {"layers_per_block": 2}, "does not match its config|Cannot load"),
         ("unet/config.json", {"add_attention": False}, "is left over"),
         ("scheduler/scheduler_config.json", {"thresholding": True}, "without dynamic thresholding"),
-        ("scheduler/scheduler_config.json", {"num_train_timesteps": 3}, "For 5 steps the first timestep"),
+        ("scheduler/scheduler_config.json", {"num_train_timesteps": 3}, "allows at most 2 steps, got 5"),
+        ("scheduler/scheduler_config.json", {"rescale_betas_zero_snr": True}, "no signal at timestep 39"),
+        ("scheduler/scheduler_config.json", {"clip_sample_range": "wide"}, "scheduler_config.json.*wide"),
+        ("unet/config.json", {"sample_size": None}, "must give sample_size"),
+        ("unet/config.json", {"sample_size": 7}, "Cannot load .*config.json"),
     ],
 )
 def test_other_layouts_are_refused_by_name(tmp_path, file, changes, message):

@@ -13,6 +13,9 @@ from soto_env.models.loading import count_flops
 
 CACHED_PROMPTS = 256
 
+Shape = tuple[int, int, int]
+"""A sample's channels, height and width."""
+
 
 class PixelDenoiser:
     """A `UNet2DModel`, which ignores the prompt. Samples are float32 [B, *shape].
@@ -22,11 +25,9 @@ class PixelDenoiser:
         render_flops: The cost of turning a clean sample into an image.
     """
 
-    def __init__(self, unet: Any) -> None:
+    def __init__(self, unet: Any, shape: Shape) -> None:
         self.unet = unet.to(memory_format=torch.channels_last)
-        size = unet.config.sample_size
-        height, width = (size, size) if isinstance(size, int) else size
-        self.shape = (unet.config.in_channels, height, width)
+        self.shape = shape
         self.pass_flops, self.render_flops = self._count_flops()
 
     def check_guidance(self, guidance: float) -> None:
@@ -55,10 +56,10 @@ class PixelDenoiser:
 class LatentDenoiser(PixelDenoiser):
     """Stable Diffusion: a U-Net that reads the prompt, with classifier-free guidance, over a VAE's latents."""
 
-    def __init__(self, unet: Any, vae: Any, text_encoder: Any, tokenizer: Any) -> None:
+    def __init__(self, unet: Any, shape: Shape, vae: Any, text_encoder: Any, tokenizer: Any) -> None:
         self.vae, self.text_encoder, self._tokenizer = vae, text_encoder, tokenizer
         self._text = lru_cache(CACHED_PROMPTS)(self._encode_prompt)
-        super().__init__(unet)
+        super().__init__(unet, shape)
 
     def check_guidance(self, guidance: float) -> None:
         """Any guidance will do."""

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Prediction = Literal["epsilon", "v_prediction", "sample"]
 
@@ -48,6 +48,14 @@ class Schedule:
         step = torch.cat([now.new_tensor([[0, 0, 1]]), torch.stack(posterior, 1), now.new_tensor([[1, 0, 0]])])
         self._clean, self._step = (table.to(alphas_cumprod) for table in (torch.stack(clean, 1), step))
         self.noise_levels = torch.stack([signal, noise, step[:-1, 2]], 1).to(alphas_cumprod)
+        # A run fingerprints modules, so this stops it from resuming under an edited scheduler config. The values are
+        # rounded, so that all processors agree on them.
+        self.summary = nn.Module()
+        self.summary.register_buffer("values", torch.cat([signal, *clean, now.new_tensor([clip or 0])]).bfloat16())
+
+    def is_finite(self) -> bool:
+        """Whether every step can be computed. From a sample with no signal, predicted noise gives no image."""
+        return bool(self._clean.isfinite().all() and self._step.isfinite().all())
 
     def step(self, positions: Tensor, clean: Tensor, sample: Tensor, noise: Tensor | float) -> Tensor:
         """Return the noisy sample at each position, from the previous position's sample and prediction."""
