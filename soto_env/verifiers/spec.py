@@ -116,9 +116,7 @@ class _Named(VerifierOptions):
         try:
             verifier = self.verifier() if isinstance(self.verifier, type) else self.verifier
         except TypeError as error:
-            raise SotoError(
-                f"Verifier {self.name!r}: {error}. For options, subclass VerifierOptions."
-            ) from error
+            raise SotoError(f"Verifier {self.name!r}: {error}. For options, subclass VerifierOptions.") from error
         return _live(verifier.to(device) if isinstance(verifier, torch.nn.Module) else verifier).load(device, dtype)
 
 

@@ -12,6 +12,7 @@ from soto_env.protocols import Verdict
 from soto_env.settings import Settings
 from soto_env.tasks import Clause, Task
 from soto_env.verifiers.backbones.encoding import EncodingCache
+from soto_env.verifiers.inputs import takes_images
 from soto_env.verifiers.similarity import SIGLIP, DualEncoderOptions
 
 
@@ -35,7 +36,7 @@ class ZeroShotJudge:
     def check(self, task: Task) -> None:
         self._clause(task)
 
-    @torch.no_grad()
+    @takes_images
     def judge(self, images: Tensor, tasks: Sequence[Task]) -> list[Verdict]:
         rows = zip(self.encoder.image(images), tasks, strict=True)
         return [self._verdict(embedding, self._clause(task)) for embedding, task in rows]

@@ -135,7 +135,7 @@ class OtherTwin(FlexARWorld):
 
 @pytest.mark.parametrize(("twin", "status"), [(Twin, "pass"), (OtherTwin, "fail")])
 def test_the_two_backends_are_compared(taught, monkeypatch, twin, status):
-    monkeypatch.setattr(registry, "_build", lambda text, device: twin(WorldConfig.model_validate_json(text), device))
+    monkeypatch.setattr(registry, "_build", lambda _, text, device: twin(WorldConfig.model_validate_json(text), device))
     found = statuses(FlexARWorld(registry.read_world_config(taught)), "likelihood")
     assert (found["upstream decoder"], found["upstream prior"]) == (status, status)
 
