@@ -6,10 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from soto_agents.one_prompt import search
     from soto_agents.policy import PolicyAgent
-    from soto_agents.registry import Beam, BestOfN, Direct, Halving, Learned, Lookahead, SearchAgent, make_agent
+    from soto_agents.registry import (
+        MCTS,
+        SMC,
+        Beam,
+        BestOfN,
+        Direct,
+        Halving,
+        Learned,
+        Lookahead,
+        Revise,
+        SearchAgent,
+        make_agent,
+    )
     from soto_env.plugins import load_plugin
 
 __all__ = [
+    "MCTS",
+    "SMC",
     "Beam",
     "BestOfN",
     "Direct",
@@ -17,6 +31,7 @@ __all__ = [
     "Learned",
     "Lookahead",
     "PolicyAgent",
+    "Revise",
     "SearchAgent",
     "load_plugin",
     "make_agent",

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from pydantic import ValidationError
 from torch import Tensor
@@ -19,7 +20,7 @@ from soto_env.search.config import EnvSettings
 from soto_env.settings import Settings, merge
 from soto_env.tasks import Task
 
-__all__ = ["MAX_BUDGET", "SearchAgent", "Trace", "check_budget", "largest"]
+__all__ = ["MAX_BUDGET", "SearchAgent", "Trace", "check_budget", "largest", "merits_of"]
 
 
 class SearchAgent(Settings):
@@ -33,7 +34,7 @@ class SearchAgent(Settings):
     """
 
     name: ClassVar[str] = ""
-    env_defaults: ClassVar[Mapping[str, Any]] = {}
+    env_defaults: ClassVar[Mapping[str, Any]] = {"coverage": 0.95}
 
     env: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     record: str | None = None
@@ -128,6 +129,12 @@ class Trace:
             )
             for task, trace, index, actions, spent in rows
         ]
+
+
+def merits_of(simulator: Simulator, members: list[list[float]]) -> np.ndarray:
+    """Return the numbers by which one task's candidates compare, given each one's `Scores.members`."""
+    scores = torch.tensor(members, device=simulator.device)
+    return simulator.merits(scores, scores.new_zeros(len(scores), dtype=torch.long)).cpu().numpy()
 
 
 def largest(fits: Callable[[int], bool], low: int, high: int) -> int:

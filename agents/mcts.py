@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-import torch
 from pydantic import Field, NonNegativeFloat
 
-from soto_agents.base import SearchAgent
+from soto_agents.base import SearchAgent, merits_of
 from soto_agents.best_of_n import MAX_SAMPLES_A_UNIT, sample_rest
 from soto_env.search import Simulator, State
 from soto_env.tasks import Task
@@ -124,6 +123,5 @@ def _values(simulator: Simulator, members: list[list[float]]) -> np.ndarray:
     """Scale the merits of one task's rollouts to [0, 1]."""
     if not members:
         return np.zeros(0)
-    scores = torch.tensor(members, device=simulator.device)
-    merits = simulator.merits(scores, scores.new_zeros(len(scores), dtype=torch.long)).cpu().numpy()
+    merits = merits_of(simulator, members)
     return (merits - merits.min()) / max(np.ptp(merits), 1e-12)

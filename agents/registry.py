@@ -10,7 +10,10 @@ from soto_agents.beam import Beam
 from soto_agents.best_of_n import BestOfN, Direct
 from soto_agents.halving import Halving
 from soto_agents.lookahead import Lookahead
+from soto_agents.mcts import MCTS
 from soto_agents.policy_files import read_policy_info
+from soto_agents.revise import Revise
+from soto_agents.smc import SMC
 from soto_agents.value.agent import Learned
 from soto_env.errors import SotoError, suggest
 from soto_env.plugins import Extensions, class_name
@@ -18,7 +21,7 @@ from soto_env.search import Agent, Simulator
 from soto_env.settings import merge
 
 AGENTS: dict[str, type[SearchAgent]] = {
-    agent.name: agent for agent in (Direct, BestOfN, Beam, Lookahead, Halving, Learned)
+    agent.name: agent for agent in (Direct, BestOfN, Beam, Lookahead, Halving, SMC, MCTS, Revise, Learned)
 }
 
 # For each `kind` of saved policy, the `SavedAgent` that runs it.

@@ -37,6 +37,10 @@ def agent_for(tmp_path_factory):
 
 
 def replay(answer):
+    if not answer.actions:  # It was not built left to right.
+        simulator = Simulator(**answer.settings)
+        state = simulator.from_tokens(simulator.start([answer.task], answer.seed), [answer.tokens])
+        return answer.tokens, simulator.score(state).item()
     env = gym.make("SoTo/Tokens-v0", prompts=[answer.task], **answer.settings)
     env.reset(seed=answer.seed)
     steps = [env.step(action) for action in answer.actions]
@@ -52,6 +56,7 @@ def test_answers_replay_through_step(agent_for, world, prompts, name, keywords):
     simulator = Simulator(world, **keywords)
     for answer in agent_for(name, world, simulator.settings.prior).search(simulator, prompts[:2], budget=14, seed=4):
         assert len(answer.tokens) == world.detokenizer.max_length
+        assert answer.actions or name in ("smc", "revise")
         assert replay(answer) == (answer.tokens, pytest.approx(answer.score, abs=1e-4))
 
 
@@ -66,7 +71,7 @@ def test_an_answer_does_not_depend_on_its_batch_or_on_the_cache(agent_for, world
 
 @pytest.mark.parametrize("agent", [Beam(width=27, children=3), Beam(), Lookahead()])
 def test_a_wide_enough_beam_is_exhaustive_search(agent):
-    simulator = Simulator(toy_world(vocab_size=3, max_length=4), schedule="single")
+    simulator = Simulator(toy_world(vocab_size=3, max_length=4), schedule="single", coverage=1)
     (answer,) = agent.search(simulator, PROMPTS[:1], budget=1000)
     sequences = list(product(range(3), repeat=4))
     tasks = [answer.task] * len(sequences)
@@ -76,7 +81,9 @@ def test_a_wide_enough_beam_is_exhaustive_search(agent):
 
 
 def test_a_wide_enough_beam_finds_the_best_episode(world, prompts):
-    simulator = Simulator(world, schedule=[1, 2, world.detokenizer.max_length], num_candidates=3, temperature=1)
+    simulator = Simulator(
+        world, schedule=[1, 2, world.detokenizer.max_length], num_candidates=3, coverage=1, temperature=1
+    )
     episodes = torch.tensor(list(product(range(3), repeat=3)))
     state = simulator.start(prompts[:1] * len(episodes))
     for actions in episodes.T:
@@ -104,11 +111,11 @@ def test_no_agent_overspends_and_all_work_is_charged(agent_for, name, budget, sc
     assert world.calls["decoded"] <= simulator.ledger.verifier_images == len(answer.trace)
 
 
-@pytest.mark.parametrize("name", ["best-of-n", "beam", "lookahead", "halving"])
+@pytest.mark.parametrize("name", ["best-of-n", "beam", "lookahead", "halving", "smc", "mcts", "revise"])
 def test_searches_use_their_budget_and_beat_plain_sampling(name):
     simulator = Simulator(toy_world())
     answers, samples = make_agent(name).search(simulator, PROMPTS), Direct().search(simulator, PROMPTS)
-    assert all(61 < answer.spent <= 64 for answer in answers)
+    assert all(63 < answer.spent <= 64 for answer in answers)
     assert sum(answer.score for answer in answers) > sum(sample.score for sample in samples) + 0.2
 
 

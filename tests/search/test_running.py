@@ -12,7 +12,7 @@ from soto_agents.base import Trace
 from soto_env import Simulator, SotoError
 from soto_env.search import BudgetExceeded, Stop, budgets, run_search, running
 
-UNTRAINED = ["best-of-n", "beam", "lookahead", "halving"]
+UNTRAINED = ["best-of-n", "beam", "lookahead", "halving", "smc", "mcts", "revise"]
 
 
 def rescore(simulator, answer):
@@ -135,7 +135,7 @@ def test_a_score_out_of_reach_uses_the_budget(name):
 @pytest.mark.parametrize("name", UNTRAINED)
 def test_a_task_stops_at_its_score_whatever_its_batch_does(name):
     def search(prompts):
-        return run_search(make_agent(name).search, Simulator(toy_world()), prompts, 64, stop=Stop(until=0.78))
+        return run_search(make_agent(name).search, Simulator(toy_world()), prompts, 32, stop=Stop(until=0.78))
 
     together = search(PROMPTS)
     assert any(answer.stopped for answer in together)
