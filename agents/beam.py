@@ -13,7 +13,7 @@ from torch import Tensor
 
 from soto_agents.base import SearchAgent, largest
 from soto_agents.best_of_n import sample_rest
-from soto_env.protocols import Quality
+from soto_env.protocols import Quality, StatefulDetokenizer
 from soto_env.search import Simulator, State
 from soto_env.tasks import Task
 
@@ -156,9 +156,10 @@ def _deal(legal: Tensor, owners: Tensor, places: Tensor, pools: Tensor) -> tuple
 
 
 def _check_memory(simulator: Simulator, steps: Sequence[Step], tasks: int) -> None:
-    """Refuse a plan whose caches cannot fit. A child has a cache of its own only once the prior continues it."""
+    """Refuse a plan whose caches cannot fit. A child has its own once the prior continues it, or a decoder's."""
+    stateful = isinstance(simulator.world.detokenizer, StatefulDetokenizer)
     for step, (start, end) in zip(steps, pairwise((0, *simulator.schedule)), strict=True):
-        continued = step.ahead or (simulator.settings.branch_at == "first" and end - start > 1)
+        continued = stateful or step.ahead or (simulator.settings.branch_at == "first" and end - start > 1)
         simulator.memory.check(tasks * (step.pool if continued else step.beams), "the budget", end + step.ahead)
 
 

@@ -120,6 +120,8 @@ class Models:
     def draw(self, tasks: Sequence[Task], seeds: Iterable[int], prefixes: Sequence[Sequence[int]]) -> Tensor:
         """Decode prefixes of prepared tasks as [B, 3, H, W], free of charge: for viewers and judges, not for agents."""
         size = self.world.detokenizer.max_length
+        if (longest := max(map(len, prefixes))) > size:
+            raise SotoError(f"Sequences of the world {self.world.config.name!r} have {size} tokens, got {longest}.")
         tokens = torch.tensor([[*prefix, *[0] * (size - len(prefix))] for prefix in prefixes], device=self.device)
         lengths = torch.tensor([len(prefix) for prefix in prefixes], device=self.device)
         keys = mix(torch.tensor([prompt_key(task.prompt) for task in tasks]), as_seeds(seeds)).to(self.device)

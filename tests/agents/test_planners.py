@@ -50,9 +50,9 @@ def test_mcts_scores_each_leaf_once_and_finds_the_optimum(agent):
 
 
 def test_mcts_spends_its_rollouts_below_the_best_prefixes():
-    simulator = Simulator(toy_world())
+    simulator, prompts = Simulator(toy_world()), [f"p{index}" for index in range(12)]
     searched, sampled = (
-        np.mean([a.score for a in agent.search(simulator, PROMPTS, 60)]) for agent in (MCTS(), BestOfN())
+        np.mean([a.score for a in agent.search(simulator, prompts, 48)]) for agent in (MCTS(), BestOfN())
     )
     assert searched > sampled + 0.02
 

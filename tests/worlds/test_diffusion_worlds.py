@@ -5,7 +5,8 @@ from PIL import Image
 from tiny_diffusion import edit_json, write_stable_diffusion, write_world
 from tiny_worlds import Brightness
 
-from soto_env import Simulator, SotoError
+from soto_agents.registry import make_agent
+from soto_env import Simulator, SotoError, Task
 from soto_env.reporting.explore import encode_image
 from soto_env.worlds import memory
 from soto_env.worlds.registry import forget_worlds, load_world, read_world_config
@@ -95,3 +96,17 @@ def test_a_run_does_not_resume_under_another_scheduler(soto, tmp_path, change):
 def test_a_search_by_a_constant_likelihood_is_refused(soto, flags):
     status, _, error = soto("search", "a photo of a red car", "--verifier", "likelihood", *flags)
     assert status == 2 and "equally likely" in error
+
+
+def test_a_beam_needs_room_for_the_decoder_state_of_every_child(tmp_path, monkeypatch):
+    world = load_world(write_world(tmp_path), "cpu")
+    footprint = world.footprint(False)
+    room = footprint.weights["detokenizer"] + 5 * footprint.row_bytes(0, 1)
+    monkeypatch.setattr(memory, "available_bytes", lambda device: room)
+    with pytest.raises(SotoError, match="Lower the budget"):
+        make_agent("beam", width=1, children=20).search(Simulator(world, Brightness()), ["a car"], 30)
+
+
+def test_tokens_stored_under_more_steps_are_refused(tmp_path):
+    with pytest.raises(SotoError, match="have 3 tokens, got 4"):
+        Simulator(write_world(tmp_path, steps=3), Brightness()).draw([Task("a car")], [0], [[1, 2, 3, 4]])
