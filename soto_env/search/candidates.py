@@ -135,6 +135,7 @@ class Sampler:
             return self.fill(state, lengths, targets, given=given)
         self._charge_drawing(state, lengths, targets)
         parts = []
+        given = given.where(torch.arange(given.shape[1], device=given.device) >= state.lengths[:, None], state.tokens)
         for start, end in sorted({*zip(lengths.tolist(), targets.tolist(), strict=True)}):
             alike = np.flatnonzero((lengths == start) & (targets == end))
             size = max(PARALLEL_LOGITS // (max(end - start, 1) * self.vocab_size), 1)

@@ -143,9 +143,8 @@ class Simulator(Models):
         drawn = drawn if tolerance == math.inf else ends
         with self.ledger.timing():
             wanted = torch.as_tensor(given, device=self.device)
-            state = sampler.read(
-                sampler.fill(roots, starts, drawn, given=wanted, tolerance=tolerance), drawn, ends, wanted
-            )
+            state = sampler.fill(roots, starts, drawn, given=wanted, tolerance=tolerance)
+            state = sampler.read(state, drawn, ends, wanted)
             done = state.lengths >= self.schedule[-1]
             return _without_replay(replace(state, done=done, ahead=np.zeros_like(ends), proposal=None))
 

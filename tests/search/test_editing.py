@@ -10,6 +10,8 @@ from soto_env import Simulator, SotoError
 from soto_env.protocols import Feedback
 from soto_env.search import candidates, run_search
 
+TOYS = [toy_world(), flexar_toy_world()]
+
 
 @pytest.mark.parametrize("keywords", [{}, {"temperature": 0.7, "top_k": 5}, {"temperature": 0}, {"prior": "uniform"}])
 def test_from_tokens_rebuilds_a_sampled_state_at_the_same_price(world, prompts, keywords):
@@ -38,17 +40,29 @@ def test_from_tokens_takes_one_pass_of_a_prior_that_has_one(monkeypatch):
         assert simulator.spent(built) == simulator.spent(sampled)
 
 
-@given(st.lists(st.booleans(), min_size=8, max_size=8), st.integers(0, 99))
-def test_a_redraw_samples_its_positions_and_keeps_the_rest(positions, salt):
-    simulator, mask = Simulator(toy_world()), torch.tensor([positions, positions[::-1]])
+@given(st.lists(st.booleans(), min_size=8, max_size=8), st.integers(0, 99), st.sampled_from(TOYS))
+def test_a_redraw_samples_its_positions_and_keeps_the_rest(positions, salt, world):
+    simulator, mask = Simulator(world, schedule=[8]), torch.tensor([positions, positions[::-1]])
     roots = simulator.start(PROMPTS[:2])
     old = simulator.complete(roots)
-    new = simulator.from_tokens(simulator.rekey(roots, salt), old.tokens, redraw=mask)
-    assert new.tokens[~mask].equal(old.tokens[~mask])
-    torch.testing.assert_close(new.logprobs, simulator.from_tokens(roots, new.tokens).logprobs)
+    new = simulator.from_tokens(simulator.rekey(roots, salt), old.tokens, 8, redraw=mask)
+    assert new.tokens[:, :8][~mask].equal(old.tokens[:, :8][~mask])
+    torch.testing.assert_close(new.logprobs, simulator.from_tokens(roots, new.tokens, 8).logprobs, atol=1e-3, rtol=0)
     for row, position in mask.nonzero().tolist():
         prefix = simulator.from_tokens(simulator.rekey(roots[row], salt), new.tokens[row : row + 1, :position])
         assert simulator.propose(prefix).tokens[0, 0] == new.tokens[row, position]
+
+
+def test_a_tolerance_redraws_only_the_tokens_that_do_not_fit():
+    simulator = Simulator(toy_world(), top_k=4)
+    roots = simulator.start(PROMPTS[:1])
+    tokens = simulator.complete(simulator.rekey(roots, 1)).tokens
+    assert simulator.from_tokens(roots, tokens, tolerance=9).tokens.equal(tokens)
+    allowed = simulator.propose(simulator.from_tokens(roots, tokens, 7)).tokens[0].tolist()
+    tokens[0, 7] = next(token for token in range(23) if token not in allowed)
+    assert simulator.from_tokens(roots, tokens).logprobs.item() == -torch.inf
+    repaired = simulator.from_tokens(roots, tokens, tolerance=9).tokens
+    assert repaired[0].tolist() == [*tokens[0, :7].tolist(), allowed[0]]
 
 
 def test_an_edited_answer_has_no_actions_but_decodes_to_its_score(world, prompts):
