@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from toy_world import toy_world
+from toy_world import ToyWorld, toy_world
 
 from soto_agents import Beam
 from soto_env import Simulator, SotoError, Task
@@ -231,3 +231,24 @@ def test_the_released_owlvit_prefers_the_matching_sprite_scene():
     verifier = load_verifier("grounded:model=google/owlvit-base-patch32")
     right, wrong = (verifier.score(images, [Task("", r) for r in pair]) for pair in ([blue_car, four], [red_car, two]))
     assert (right > wrong + 0.05).all(), (right, wrong)
+
+
+def test_where_no_record_is_required_only_a_record_loads_and_costs_the_detector(models, monkeypatch):
+    monkeypatch.setattr(ToyWorld, "prepare", lambda _, task: task)  # It would add a record.
+    plain = Task("a sunset")
+
+    def flops(verifier, task):
+        simulator = Simulator(toy_world(), verifier)
+        simulator.score(simulator.start([task]))
+        return simulator.ledger.flops
+
+    absent = {"name": "grounded", "model": str(models / "absent"), "required": False}
+    assert load_verifier(absent).explain(IMAGES[:1], [plain]) == (0, [()])
+    with pytest.raises(SotoError, match="absent"):
+        load_verifier(absent).check(TASKS[0])
+
+    optional, eager = absent | {"model": str(models / "owlvit")}, load_verifier(f"grounded:model={models / 'owlvit'}")
+    assert flops(optional, plain) == flops(absent, plain)
+    assert flops(optional, TASKS[0]) == flops(eager, TASKS[0]) > flops(optional, plain) + eager.flops / 2
+    scores = load_verifier(optional).score(IMAGES[:2], [plain, TASKS[1]])
+    assert scores.tolist() == pytest.approx([0, eager.score(IMAGES[1:2], TASKS[1:2]).item()])

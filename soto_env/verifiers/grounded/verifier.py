@@ -1,7 +1,8 @@
 """A zero-shot detector that checks an image against its task's GenEval record."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import torch
 from pydantic import Field
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from soto_env.errors import SotoError
 from soto_env.geneval import MAX_PER_CLASS
+from soto_env.isolation import isolated
 from soto_env.protocols import Feedback
 from soto_env.tasks import Record, Task
 from soto_env.verifiers.grounded.colors import CropColors, Segmenter
@@ -103,6 +105,45 @@ class Grounded:
         return colors
 
 
+class LazyGrounded:
+    """A `Grounded` that is loaded for the first task with a record, so that plain prompts download and cost nothing.
+
+    Attributes:
+        flops: The cost of one image for a plain prompt. `task_flops` gives that of any task.
+    """
+
+    flops = 0.0
+
+    def __init__(self, load: Callable[[], Grounded]) -> None:
+        self._load = load
+
+    @cached_property
+    @isolated
+    def _loaded(self) -> Grounded:
+        return self._load()
+
+    def task_flops(self, task: Task) -> float:
+        return self._loaded.flops if _record(task, required=False) else 0.0
+
+    def check(self, task: Task) -> None:
+        if _record(task, required=False):
+            self._loaded.check(task)
+
+    def score(self, images: Tensor, tasks: Sequence[Task]) -> Tensor:
+        if _any_record(tasks):
+            return self._loaded.score(images, tasks)
+        return torch.zeros(len(tasks), device=images.device)
+
+    def explain(self, images: Tensor, tasks: Sequence[Task]) -> tuple[Tensor, list[tuple[Feedback, ...]]]:
+        if _any_record(tasks):
+            return self._loaded.explain(images, tasks)
+        return self.score(images, tasks), [()] * len(tasks)
+
+
+def _any_record(tasks: Sequence[Task]) -> bool:
+    return any(_record(task, required=False) for task in tasks)
+
+
 def _record(task: Task, required: bool) -> Record | None:
     """Return the task's record, or refuse one that cannot be scored."""
     if task.record is None or not task.record.include:
@@ -153,7 +194,10 @@ class Options(VerifierOptions):
     def check(self, task: Task) -> None:
         _record(task, self.required)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Grounded:
+    def load(self, device: torch.device, dtype: torch.dtype) -> Grounded | LazyGrounded:
+        return self._load(device, dtype) if self.required else LazyGrounded(partial(self._load, device, dtype))
+
+    def _load(self, device: torch.device, dtype: torch.dtype) -> Grounded:
         detector = load_detector(self.model, device, dtype)
         if isinstance(detector, OwlViT) and not (self.colors or self.masks):
             return Grounded(detector, None, self.threshold, self.required)
