@@ -63,7 +63,7 @@ def make_plan(config: "EvalConfig") -> Plan:
     _check_benchmark(config, world)
     listed = load_tasks(config.prompts)
     tasks = limit_tasks(listed, config.limit)
-    if not config.extra_verifiers and (suited := config.for_tasks(listed)) is not config:
+    if (suited := config.for_tasks(listed, config.extra_verifiers.values())) is not config:
         config, resolved = suited, suited.resolved()
     manifest = Manifest(
         config=config.model_dump(mode="json"),

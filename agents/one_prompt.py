@@ -13,6 +13,7 @@ from soto_agents.layers import assign
 from soto_agents.registry import resolve_agent
 from soto_agents.run_config import RunConfig
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 from soto_env.images import read_image
 from soto_env.randomness import as_seeds, derive_seeds
 from soto_env.search import Agent, Answer, Node, Simulator, Stop, run_search
@@ -45,10 +46,10 @@ def make_task(prompt: str | Task, reference: str | Path | None) -> Task:
     task = prompt if isinstance(prompt, Task) else Task(prompt)
     if reference is None:
         return task
-    if not Path(reference).is_file():
+    if not (path := user_path(reference)).is_file():
         raise SotoError(f"The reference image {reference} does not exist.")
-    read_image(Path(reference))
-    return replace(task, reference=Path(reference))
+    read_image(path)
+    return replace(task, reference=path)
 
 
 class SearchConfig(RunConfig):

@@ -1,6 +1,6 @@
 """Everything that decides a run's results, as a `--config` file holds it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from soto_env.errors import SotoError
 from soto_env.evaluation.run_folder import Run
 from soto_env.evaluation.runner import Evaluator
 from soto_env.evaluation.running import Progress
+from soto_env.files import user_path
 from soto_env.plugins import Plugin, loaded_plugins
 from soto_env.search import Agent, Simulator, Stop
 from soto_env.search.config import EnvSettings
@@ -86,15 +87,19 @@ class RunConfig(Settings):
     def stop(self) -> Stop:
         return Stop(until=self.until, seconds=self.seconds)
 
-    def for_tasks(self, tasks: Sequence[Task]) -> Self:
-        """Return the config with `dino`, if all tasks have a reference image that the default verifier would ignore."""
+    def for_tasks(self, tasks: Sequence[Task], others: Iterable[Spec] = ()) -> Self:
+        """Return the config with `dino`, if all tasks have a reference image that no verifier would read.
+
+        `others` are the verifiers that score the final images, besides the default one.
+        """
         if self.verifier is not None or not (tasks and all(task.reference for task in tasks)):
             return self
         world = load_world(self.world, "cpu" if isinstance(self.world, str) else None)
         if world.config.verifier is None:  # Its class builds its own, which may well read references.
             return self
         try:
-            world.check_verifier(None, [replace(world.prepare(tasks[0]), reference=None)])
+            for spec in (None, *others):
+                world.check_verifier(spec, [replace(world.prepare_free(tasks[0]), reference=None)])
         except SotoError:
             return self
         return self.parse(merge(self, {"verifier": REFERENCE_VERIFIER}))  # The default agent may change with it.
@@ -173,7 +178,7 @@ class EvalConfig(RunConfig):
 
         By default the folder is under runs/, with a name that follows from the settings.
         """
-        folder, export = (None if path is None else Path(path) for path in (folder, export_geneval))
+        folder, export = (None if path is None else user_path(path) for path in (folder, export_geneval))
         return self.plan().run(folder, workers, ray, export, progress)
 
     def evaluator(self, device: str | None) -> Evaluator:

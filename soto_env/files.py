@@ -1,9 +1,14 @@
-"""Writing a file whole or not at all."""
+"""Paths as users type them, and writing a file whole or not at all."""
 
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def user_path(path: str | Path) -> Path:
+    """Expand a leading `~`. As in a shell, that of an unknown user stays as it is, where `Path.expanduser` raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

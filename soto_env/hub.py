@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 
 File = str | tuple[str, ...]
 """A file's name, or alternatives in order of preference. A name that ends in `.index.json` brings its shards."""
@@ -42,7 +43,7 @@ def fetch(
     `source` is a local folder, or a repository as `owner/name` or `owner/name@revision`. If `files` are all in the
     hub's cache, the network is not touched. Otherwise their size and `licence` go to stderr before the download.
     """
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     if folder.is_dir():
         if missing := _first_missing(files, lambda name: folder / name if (folder / name).is_file() else None):
             raise SotoError(f"The folder {folder} lacks {missing}.")
@@ -59,7 +60,7 @@ def fetch_file(source: str | Path, file: File, *, licence: str | None = None, sh
 
     `sha256` pins a file whose authors publish it outside the hub.
     """
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.is_file():
         folder = fetch(source, [file], licence=licence)
         path = next(folder / name for name in _names(file) if (folder / name).is_file())

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ _INITIAL: dict[str, dict[str, Any]] = {}
 
 def load_plugin(path: str | Path) -> None:
     """Run a Python file, and register the agents, verifiers and worlds that it defines."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if path.suffix != ".py" or not path.is_file():
         raise SotoError(f"A plugin must be a .py file that exists, got {str(path)!r}.")
     Plugin(path.resolve(), path.read_bytes()).load()

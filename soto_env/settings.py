@@ -11,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from soto_env.errors import SotoError, suggest
+from soto_env.files import user_path
 
 MAX_YAML_BYTES = 1_000_000
 MAX_YAML_DEPTH = 32
@@ -123,8 +124,8 @@ def find_config(kind: str, name: str | Path) -> Path:
     shipped = shipped_configs(kind)
     if isinstance(name, str) and name in shipped:
         return shipped[name]
-    if Path(name).is_file():
-        return Path(name)
+    if (path := user_path(name)).is_file():
+        return path
     raise SotoError(
         f"{str(name)!r} is neither a file nor a name among the shipped {kind}. Nearest: {suggest(str(name), shipped)}."
     )

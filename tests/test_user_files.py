@@ -3,6 +3,7 @@ import torch
 from PIL import Image
 
 from soto_env import SotoError, images
+from soto_env.evaluation.run_folder import Run
 from soto_env.images import read_image
 from soto_env.settings import read_yaml
 
@@ -68,3 +69,32 @@ def test_oversized_truncated_and_foreign_images_are_refused(tmp_path, monkeypatc
     monkeypatch.setattr(images, "MAX_PIXELS", 4000)
     with pytest.raises(SotoError, match="64 x 64 pixels"):
         read_image(path)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--world", "diffusers:~nouser/x"],
+        ["--world", "~nouser/x"],
+        ["--prompts", "~nouser/x.txt"],
+        ["--prompts", "references.csv"],
+        ["--plugin", "~nouser/x.py"],
+        ["--verifier", "clip:model=~nouser/x"],
+    ],
+    ids=" ".join,
+)
+def test_the_home_of_an_unknown_user_is_a_missing_file(soto, offline, tmp_path, flags):
+    (tmp_path / "references.csv").write_text("prompt,reference\na cat,~nouser/x.png")
+    status, _, error = soto("eval", "--world", "toy", "--prompts", "sprites-test", "--limit", "1", *flags)
+    assert status == 2 and "~nouser/x" in error
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(soto, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    (home / "world.yml").write_text((tmp_path / "toy/world.yaml").read_text())
+    (home / "config.yaml").write_text("world: ~/world.yml\nbudget: 2")
+    (home / "prompts.txt").write_text("a cat")
+    assert soto("eval", "--config=~/config.yaml", "--prompts=~/prompts.txt", "--out=~/run", "--record=~/nodes")[0] == 0
+    assert (home / "nodes").is_dir() and not (tmp_path / "~").exists()
+    assert Run.open("~/run").summary().prompts == 1

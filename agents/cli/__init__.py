@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from soto_agents.cli.search import Search
 from soto_agents.cli.study import RunStudy
 from soto_agents.cli.train import Train
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 
 COMMANDS: dict[str, Any] = {
     "search": Search,
@@ -39,6 +41,7 @@ def main(args: Sequence[str] | None = None) -> int:
         args=_repeat_set(sys.argv[1:] if args is None else args),
         config=(tyro.conf.DisallowNone,),
     )
+    command = replace(command, **{name: _expand(value) for name, value in vars(command).items()})
     try:
         _load_plugins(getattr(command, "plugin", ()))
         command.run()
@@ -57,6 +60,13 @@ def _repeat_set(args: Sequence[str]) -> list[str]:
         follows = spread[-2:-1] == ["--set"] and re.match(r"\w[\w.-]*=", arg)
         spread += ["--set", arg] if follows else [arg]
     return spread
+
+
+def _expand(value: Any) -> Any:
+    """Expand the `~` of a flag's paths, which a shell leaves in `--out=~/runs`."""
+    if isinstance(value, tuple):
+        return tuple(map(_expand, value))
+    return user_path(value) if isinstance(value, Path) else value
 
 
 def _load_plugins(paths: Sequence[Path]) -> None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import tyro
 
+from soto_env.files import user_path
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -82,7 +84,7 @@ class RunOptions:
         kind = kind or cast(type[C], RunConfig)
         names = ("config", "world", "verifier", "agent", "budget", "until", "seconds", "seed", "device")
         flags = {name: getattr(self, name) for name in names} | more
-        flags |= {"env.prior": self.prior, "settings.record": self.record and str(Path(self.record).absolute())}
+        flags |= {"env.prior": self.prior, "settings.record": self.record and str(user_path(self.record).absolute())}
         given = {name: value for name, value in flags.items() if value is not None}
         return kind.parse(assign(kind, given, parse_assignments(self.set)))
 

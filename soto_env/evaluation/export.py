@@ -8,7 +8,7 @@ from pathlib import Path
 from soto_env.errors import SotoError
 from soto_env.evaluation.batches import Key, sample_seed
 from soto_env.evaluation.run_folder import Run, image_path
-from soto_env.files import write_whole
+from soto_env.files import user_path, write_whole
 from soto_env.geneval import record_to_json
 from soto_env.tasks import Task
 
@@ -21,7 +21,7 @@ def export_geneval(run: Run, folder: str | Path) -> None:
 
     Nothing is written if the folder holds other prompts, or other images for these seeds.
     """
-    files = [file for result in run.results() for file in _files(run, Path(folder), result.key, result.task)]
+    files = [file for result in run.results() for file in _files(run, user_path(folder), result.key, result.task)]
     _check(files)
     for path, source in files:
         if not path.exists():

@@ -20,6 +20,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from soto_env.errors import SotoError
 from soto_env.evaluation.batches import Key
 from soto_env.evaluation.summary import Summary, summarize
+from soto_env.files import user_path
 from soto_env.geneval import record_from_json
 from soto_env.protocols import Feedback
 from soto_env.questions import questions_from_json
@@ -128,14 +129,14 @@ class Run:
     @classmethod
     def open(cls, folder: str | Path) -> "Run":
         """Open a folder that `soto eval` wrote."""
-        path = Path(folder) / MANIFEST
+        path = user_path(folder) / MANIFEST
         if not path.is_file():
             raise SotoError(f"{folder} is not a run: it has no {MANIFEST}.")
         try:
             stored = json.loads(path.read_bytes())
             if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
                 stored["config"] = {"samples": 1} | stored["config"]
-                return cls(Path(folder), Manifest.parse(stored))
+                return cls(user_path(folder), Manifest.parse(stored))
         except (ValueError, KeyError, TypeError) as error:
             raise SotoError(f"{path} is damaged: {error}") from error
         raise SotoError(f"{path} has format version {version!r:.20}; this release reads 1 to {FORMAT_VERSION}.")

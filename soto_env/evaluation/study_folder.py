@@ -16,7 +16,7 @@ from pydantic import Field
 
 from soto_env.errors import SotoError
 from soto_env.evaluation.run_folder import MANIFEST, Result, Run
-from soto_env.files import write_whole
+from soto_env.files import user_path, write_whole
 from soto_env.settings import Settings
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def to_pandas(*folders: str | Path) -> "pandas.DataFrame":
     import pandas
 
     frames = []
-    for run in gather_runs([Path(folder) for folder in folders]):
+    for run in gather_runs([user_path(folder) for folder in folders]):
         results = run.run.to_pandas()
         place = {"series": run.series, "budget": run.budget, "run_seed": run.seed, "run": str(run.run.folder)}
         labels = label_columns(run.labels, [*place, *results])

@@ -15,6 +15,7 @@ from typing import Any
 
 from soto_env import questions
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 from soto_env.geneval import record_from_json
 from soto_env.prompts.tables import (
     DELIMITERS,
@@ -233,7 +234,7 @@ def _task(fields: Mapping[str, Any], path: Path, origin: str) -> Task:
         prompt, tag, reference = ((fields.get(name) or "").strip() for name in ("prompt", "tag", "reference"))
         if not prompt:
             raise SotoError('The "prompt" is missing or empty.')
-        image = (path.parent / Path(reference).expanduser()).resolve() if reference else None
+        image = (path.parent / user_path(reference)).resolve() if reference else None
         if image and not image.is_file():
             raise SotoError(f"The reference image {image} does not exist.")
     prompt = unicodedata.normalize("NFC", prompt).replace("\xa0", " ")

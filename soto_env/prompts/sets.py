@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 
 from soto_env.errors import SotoError, suggest
+from soto_env.files import user_path
 from soto_env.prompts import benchmarks, cifar
 from soto_env.prompts.files import READERS, gather, read_folder
 from soto_env.tasks import Task
@@ -28,9 +29,7 @@ def load_tasks(prompts: Prompts) -> Sequence[Task]:
         from soto_env.worlds.sprites.prompt_sets import prompt_set
 
         return prompt_set(str(prompts))
-    path = (
-        benchmarks.fetch(benchmarks.NAMES[str(prompts)]) if prompts in benchmarks.NAMES else Path(prompts).expanduser()
-    )
+    path = benchmarks.fetch(benchmarks.NAMES[str(prompts)]) if prompts in benchmarks.NAMES else user_path(prompts)
     if prompts and path.is_dir():
         root = benchmarks.find_dreambench(path)
         return gather(path, benchmarks.read_dreambench(root) if root else read_folder(path))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from soto_env import hub
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 from soto_env.models.flexar.reader import token_grid
 from soto_env.models.flexar.release import CONFIG_FILE, Release
 from soto_env.models.hydra import Node
@@ -78,5 +79,5 @@ def describe_folder(folder: Path) -> dict[str, Any]:
 
 def locate(source: str, folder: Path) -> str:
     """Return a world file's `source` as a path if it is a folder, counting from `folder`, or else as it is."""
-    path = folder / Path(source).expanduser()
+    path = folder / user_path(source)
     return str(path.resolve()) if source and path.is_dir() else source

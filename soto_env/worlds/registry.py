@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from soto_env.errors import SotoError, suggest
+from soto_env.files import user_path
 from soto_env.isolation import is_forked
 from soto_env.plugins import Extensions
 from soto_env.protocols import Quality
@@ -103,7 +104,7 @@ def pick_device(device: str | torch.device | None) -> torch.device:
 
 def _find(world: str | Path) -> Path:
     """Return a world's YAML file, or else its checkpoint's folder."""
-    folder = Path(world).expanduser()
+    folder = user_path(world)
     if (folder / "world.yaml").is_file():
         return (folder / "world.yaml").resolve()
     if folder.is_dir() and world not in shipped_configs("worlds"):

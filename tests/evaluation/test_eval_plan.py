@@ -27,6 +27,7 @@ def test_reference_images_are_used_unless_the_user_chose_a_verifier(soto):
         return EvalConfig.parse({"prompts": prompts} | settings).plan().manifest.config
 
     assert planned("all.csv") == planned("all.csv", verifier="dino")
+    assert planned("all.csv", extra_verifiers={"looks": "aesthetic"})["verifier"] == "dino"
     assert planned("all.csv", verifier="sprites")["verifier"] == "sprites"
     for kept in (planned("some.csv"), planned("all.csv", extra_verifiers={"d": "dino"})):
         assert kept["verifier"] is None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from soto_env.errors import SotoError
+from soto_env.files import user_path
 from soto_env.images import read_image
 from soto_env.models.linear import freeze
 from soto_env.models.loading import count_flops
@@ -148,7 +149,7 @@ def _reference(verifier: str, task: Task) -> Path:
         raise SotoError(
             f"The verifier {verifier} needs a reference image (--reference), and {task.prompt!r:.60} has none."
         )
-    path = Path(task.reference)
+    path = user_path(task.reference)
     if not path.is_file():
         raise SotoError(f"The reference image {path} is not a file.")
     return path
