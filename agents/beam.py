@@ -12,12 +12,13 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from soto_agents.base import SearchAgent, largest
-from soto_agents.best_of_n import sample_rest
+from soto_agents.best_of_n import sample_rest, sample_seeds
 from soto_env.protocols import Quality, StatefulDetokenizer
 from soto_env.search import Simulator, State
 from soto_env.tasks import Task
 
 MAX_POOL = 16_384
+MIN_RESTART = 4  # The least budget of a further search.
 STRETCH = 2  # How many times its planned pool a step may take, from what earlier steps left.
 
 
@@ -44,7 +45,7 @@ class Beam(SearchAgent):
     """At each step, expand every beam, score all the children, and keep the best by this step's score alone.
 
     The search is the largest that fits the budget and these settings. What a step leaves unspent, for want of likely
-    children, goes to the next step, and at last to plain samples.
+    children, goes to the next step. What is left at the end buys smaller searches under other seeds, then samples.
 
     Attributes:
         width: The beams kept, as far as the budget gives each of them two children.
@@ -71,20 +72,36 @@ class Beam(SearchAgent):
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
         plan = self._plan(simulator, budget)
         _check_memory(simulator, plan, len(tasks))
-        # A search that its settings limit, and not its budget, follows its plan exactly.
-        stretches = plan != self._steps(simulator, _most_extra(simulator))
+        roots = simulator.start(tasks, seed)
+        if plan == self._steps(simulator, _most_extra(simulator)):  # Its settings limit it, and not its budget.
+            self._follow(simulator, roots, plan, None)
+            return
+        self._follow(simulator, roots, plan, budget)
+        sizes = [
+            budget / 2**halvings for halvings in range(1, int(math.log2(budget / MIN_RESTART)) + 1) for _ in range(2)
+        ]
+        for turn, size in enumerate(sizes, 1):
+            if len(live := np.flatnonzero(simulator.left(roots) >= size * simulator.costs.unit)):
+                others = simulator.reseed(roots[live], sample_seeds(roots[live], np.full(len(live), turn)))
+                self._follow(simulator, others, self._plan(simulator, size), size)
+        sample_rest(simulator, tasks, seed, first=len(sizes) + 1)
+
+    def _follow(self, simulator: Simulator, roots: State, plan: Sequence[Step], budget: float | None) -> None:
+        """Search by a plan. Given a `budget`, a step may grow by what the earlier ones left of it."""
         count = max(math.ceil(step.pool / step.beams) for step in plan)
-        count = min(count * (STRETCH if stretches else 1), self._children(simulator))
-        simulator = simulator.variant(num_candidates=count)
-        beams = roots = simulator.start(tasks, seed)
+        count = min(count * (STRETCH if budget else 1), self._children(simulator))
+        simulator, beams, before = simulator.variant(num_candidates=count), roots, np.array(simulator.spent(roots))
 
         # For each beam: its task, and its place among that task's beams.
-        owners = torch.arange(len(tasks), device=simulator.device)
+        owners = torch.arange(len(roots), device=simulator.device)
         places, widths = torch.zeros_like(owners), [*(step.beams for step in plan[1:]), 1]
         for index, (step, start, width) in enumerate(zip(plan, (0, *simulator.schedule[:-1]), widths, strict=True)):
-            pools = np.full(len(tasks), step.pool)
-            if stretches and step.scored:
-                spare = (simulator.left(roots) - _cost(simulator, plan[index:])).clip(0)
+            pools = np.full(len(roots), step.pool)
+            if budget and step.scored:
+                left = np.minimum(
+                    simulator.left(roots), (budget + before - simulator.spent(roots)) * simulator.costs.unit
+                )
+                spare = (left - _cost(simulator, plan[index:])).clip(0)
                 each = max(simulator.price(start, step.quality, step.ahead).total(0, 1), 1)
                 pools = np.minimum(pools + spare // each, STRETCH * step.pool)
             legal = simulator.propose(beams).mask[:, :count]
@@ -96,8 +113,6 @@ class Beam(SearchAgent):
             order, places = simulator.order(simulator.evaluate(seen, step.quality).members, owners)
             kept, places = order[places < width], places[places < width]
             beams, owners = beams[kept], owners[kept]
-        if stretches:
-            sample_rest(simulator, tasks, seed)
 
     def plan(self, simulator: Simulator, budget: float) -> list[Step]:
         """Return the steps of the largest search that fits the budget."""
