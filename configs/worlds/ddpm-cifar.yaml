@@ -10,8 +10,10 @@ quality: {steps: 1, guidance: 1.0, apg: false}
 micro_batch: 16
 env:
   prior: uniform
-  schedule: [5, 7, 9, 11, 13, 16]
+  # The first four prefixes say little about the final score, and the last steps change little.
+  schedule: [5, 6, 7, 8, 9, 10, 11, 12, 13, 16]
+# Chosen on cifar-train, at a budget of 16.
 agents:
-  beam: {env: {schedule: [5, 7, 9, 11, 13, 16]}}
-  lookahead: {lookahead: 2, env: {schedule: [5, 7, 9, 11, 13, 16]}}
-  halving: {env: {schedule: [5, 7, 9, 11, 13, 16]}}
+  beam: {ratio: 8}
+  lookahead: {lookahead: 1, env: {schedule: [5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 16]}}
+  halving: {ratio: 8, env: {schedule: [5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 16]}}

@@ -16,7 +16,7 @@ from soto_env.worlds.registry import forget_worlds, load_world, read_world_confi
 def test_inherited_schedules_end_at_the_last_step(tmp_path, steps):
     (tmp_path / "world.yaml").write_text(f"base: ddpm-cifar\noptions: {{steps: {steps}}}")
     config, shipped = read_world_config(tmp_path), read_world_config("ddpm-cifar")
-    for env in (config.env, config.agents["beam"]["env"], config.agents["halving"]["env"]):
+    for env in (config.env, config.agents["lookahead"]["env"], config.agents["halving"]["env"]):
         assert env["schedule"] == sorted(set(env["schedule"])) and env["schedule"][-1] == steps
     assert ((config.env, config.agents) == (shipped.env, shipped.agents)) == (steps == shipped.options["steps"])
 
