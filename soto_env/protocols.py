@@ -15,13 +15,22 @@ from soto_env.errors import SotoError
 from soto_env.tasks import Task
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Quality:
-    """How much work a decode gets: flow steps, the guidance scale (1 skips the null pass), and APG instead of CFG."""
+    """How much work a decode gets: flow steps, the guidance scale (1 skips the null pass), and APG instead of CFG.
+
+    As a setting it changes only the fields that were given, so `Quality(steps=2)` keeps the world's guidance.
+    """
 
     steps: int = 20
     guidance: float = 7.5
     apg: bool = True
+
+    def __init__(self, steps: int | None = None, guidance: float | None = None, apg: bool | None = None) -> None:
+        values = {"steps": steps, "guidance": guidance, "apg": apg}
+        given = {name: value for name, value in values.items() if value is not None}
+        vars(self).update(given, partial_layer=given if len(given) < len(values) else None)
+        self.__post_init__()
 
     def __post_init__(self) -> None:
         if not (self.steps >= 1 and self.guidance >= 0):

@@ -52,7 +52,7 @@ def merge(*layers: Any) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in as_layer(layer).items():
-            below = merged.get(key)
+            below, value = merged.get(key), as_layer(value) if is_partial(value) else value
             # An object replaces another object whole, so that it keeps its class.
             nested = any(isinstance(v, Mapping) for v in (below, value)) and _is_layer(below) and _is_layer(value)
             merged[key] = merge(below, value) if nested else value
@@ -61,9 +61,16 @@ def merge(*layers: Any) -> dict[str, Any]:
 
 def as_layer(values: Any) -> dict[str, Any]:
     """Return the keys and values that a layer of `merge` sets."""
+    if is_partial(values):
+        return {**values.partial_layer}
     if isinstance(values, BaseModel):
         return {name: value for name, value in values if name in values.model_fields_set}
     return {field.name: getattr(values, field.name) for field in fields(values)} if is_dataclass(values) else {**values}
+
+
+def is_partial(value: Any) -> bool:
+    """Return whether a dataclass was given only some of its fields, which it then holds in `partial_layer`."""
+    return is_dataclass(value) and getattr(value, "partial_layer", None) is not None
 
 
 def _is_layer(value: Any) -> bool:

@@ -22,6 +22,7 @@ from soto_env.search.models import KEYWORDS, Models
 from soto_env.search.scoring import Scores
 from soto_env.search.state import NO_REPLAY, Batch, Proposal, State, join, merge
 from soto_env.search.tokens import Rows2D, check_tokens
+from soto_env.settings import is_partial
 from soto_env.settings import merge as merge_settings
 from soto_env.tasks import Task
 
@@ -208,7 +209,7 @@ class Simulator(Models):
     def score(self, state: State, quality: Preview = None) -> Tensor:
         """Decode and score each prefix, as [B]. A lower `quality` gives a cheaper preview.
 
-        It is a `Quality`, or a mapping of the keys that differ from a full decode's.
+        It is a `Quality` or a mapping, with the keys that differ from a full decode's.
         """
         return self.evaluate(state, quality).total
 
@@ -363,7 +364,7 @@ class Simulator(Models):
         return merge([(rows, call(rows)) for rows, call in [c for c in cases if len(c[0])] or cases[:1]], self._owners)
 
     def _quality(self, quality: Preview) -> Quality:
-        if quality is None or isinstance(quality, Quality):
+        if quality is None or (isinstance(quality, Quality) and not is_partial(quality)):
             return quality or self.quality
         return EnvSettings.parse({"quality": merge_settings(self.quality, quality)}).quality
 

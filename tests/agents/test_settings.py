@@ -1,6 +1,7 @@
 """Settings merge key by key, and what a run records is what it runs."""
 
 import json
+import pickle
 from pathlib import Path
 
 import gymnasium as gym
@@ -40,6 +41,20 @@ def test_a_partial_quality_keeps_the_rest_of_the_worlds(tmp_path):
         for tail in ("quality: {steps: 2}", "env: {quality: {steps: 2}}"):
             (tmp_path / "mine.yaml").write_text(f"{head}\n{tail}")
             assert Simulator(tmp_path / "mine.yaml").quality == wanted
+
+
+def test_a_partial_quality_object_merges_like_a_mapping():
+    own, partial = load_world("sprites").config.quality, pickle.loads(pickle.dumps(Quality(steps=2)))
+    wanted = Quality(2, own.guidance, own.apg)
+    assert Simulator(quality=partial).quality == wanted
+    assert Simulator(quality=Quality(1, 3, True)).variant(quality=partial).quality == Quality(2, 3, True)
+    assert Beam(env={"quality": partial}).resolve(Simulator())[1].quality == wanted
+    assert gym.make_vec("SoTo/Search-v0", preview=partial).frontier.preview == Quality(2, 1, False)
+    assert Simulator(quality=Quality(2, 7.5, True)).quality == Quality(2, 7.5, True)
+    simulator = Simulator()
+    state = simulator.complete(simulator.start(["a photo of a cat"]))
+    assert simulator.score(state, partial) == simulator.score(state, wanted)
+    assert simulator.price([0], partial).score == simulator.price([0], wanted).score
 
 
 def test_an_agents_env_keeps_the_rest_of_its_tuned_settings():
