@@ -12,7 +12,7 @@ from pretend_cuda import PretendCuda, StrayTensor
 from safetensors.torch import load_file, save_file
 from tiny_worlds import GOLDEN, VOCAB_SIZE, Brightness, write_prior
 
-from soto_agents import Beam, Lookahead
+from soto_agents import MCTS, SMC, Beam, Lookahead, Revise
 from soto_agents.best_of_n import BestOfN
 from soto_agents.cli import main
 from soto_agents.cli.options import RunOptions
@@ -157,6 +157,9 @@ def test_no_tensor_strays_from_a_cuda_device(name, tiny, monkeypatch):
         assert envs.state.tokens.is_cuda and envs.simulator.world.dtype == torch.bfloat16
         for agent in (Lookahead(lookahead=2, env={"schedule": [1, 3]}), BestOfN()):
             assert len(agent.search(envs, prompts, budget=3)) == 2
+        for kind in (Beam, SMC, MCTS, Revise):
+            answers = kind(env={"schedule": [2, 4]}).search(envs, prompts, budget=5)
+            assert all(len(answer.tokens) == 4 < len(answer.trace) for answer in answers)
 
 
 @pytest.mark.parametrize(
