@@ -37,6 +37,7 @@ class WorldStamp(Settings):
         prompt_features: The size of a prompt's embedding.
         weights: A few of the detokenizer's weights. They tell retrained worlds apart and, unlike a hash, survive a
             change of precision.
+        noise: In a diffusion world, the weight of the noise in each step's sample.
     """
 
     name: str
@@ -45,12 +46,14 @@ class WorldStamp(Settings):
     token_features: int
     prompt_features: int
     weights: tuple[float, ...] = ()
+    noise: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, simulator: Simulator, prompt: str) -> Self:
         """Describe a simulator's world, given any prompt that it can draw."""
         detokenizer = simulator.world.detokenizer
         first_token = torch.zeros(1, dtype=torch.long, device=simulator.device)
+        levels = getattr(getattr(detokenizer, "schedule", None), "noise_levels", torch.empty(0, 3))
         return cls(
             name=simulator.world.config.name,
             vocab_size=detokenizer.vocab_size,
@@ -58,6 +61,7 @@ class WorldStamp(Settings):
             token_features=simulator.token_features(first_token).shape[1],
             prompt_features=simulator.embed_prompts([prompt]).shape[1],
             weights=_sample_weights(detokenizer),
+            noise=tuple(levels[:, 1].tolist()),
         )
 
     def check(self, other: "WorldStamp", source: Path | str) -> None:
@@ -65,11 +69,13 @@ class WorldStamp(Settings):
         if self.name != other.name:
             raise SotoError(f"{source} was made for the world {self.name!r}, not {other.name!r}.")
         refusal = f"{source} was made for another version of the world {self.name!r}"
-        for field, size in self.model_dump(exclude={"name", "weights"}).items():
+        for field, size in self.model_dump(exclude={"name", "weights", "noise"}).items():
             if size != getattr(other, field):
                 raise SotoError(f"{refusal}: {field} was {size}, and is now {getattr(other, field)}.")
         if not _agree(self.weights, other.weights):
             raise SotoError(f"{refusal}: the detokenizer's weights differ.")
+        if not _agree(self.noise, other.noise):
+            raise SotoError(f"{refusal}: its steps are at other noise levels.")
 
 
 class Objective(Settings):

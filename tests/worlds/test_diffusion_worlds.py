@@ -5,6 +5,7 @@ from PIL import Image
 from tiny_diffusion import edit_json, write_stable_diffusion, write_world
 from tiny_worlds import Brightness
 
+from soto_agents.policy_files import WorldStamp
 from soto_agents.registry import make_agent
 from soto_env import Simulator, SotoError, Task
 from soto_env.reporting.explore import encode_image
@@ -24,6 +25,16 @@ def test_inherited_schedules_end_at_the_last_step(tmp_path, steps):
 def test_a_world_files_own_schedule_is_kept(tmp_path):
     (tmp_path / "world.yaml").write_text("base: ddpm-cifar\noptions: {steps: 50}\nenv: {schedule: [4, 9]}")
     assert read_world_config(tmp_path).env["schedule"] == [4, 9]
+
+
+@pytest.mark.parametrize("change", [{"spacing": 3}, {"first_timestep": 20}])
+def test_a_policy_is_refused_once_the_steps_have_moved(tmp_path, change):
+    config = read_world_config(write_world(tmp_path))
+    moved = config.model_copy(update={"options": config.options | change})
+    before, after = (WorldStamp.of(Simulator(load_world(each), Brightness()), "a car") for each in (config, moved))
+    before.check(before, "The policy")
+    with pytest.raises(SotoError, match="other noise levels"):
+        before.check(after, "The policy")
 
 
 def test_a_pipeline_is_found_from_the_world_file_or_from_home(tmp_path, monkeypatch):
