@@ -5,7 +5,6 @@ world: sprites
 env:
   budget: 16
   frontier_size: 16
-  schedule: [4, 6, 8]
 num_envs: 32
 steps: 96000
 checkpoint_every: 19200
@@ -15,3 +14,7 @@ ppo:
   batch_size: 200
   learning_rate: 0.003
   gae_lambda: 0.95
+worlds:
+  sprites: {env: {schedule: [4, 6, 8]}}
+  sprites-grid: {env: {schedule: linear}}  # Half a grid is half a picture.
+  diffusers: {held_out: 32}

@@ -8,9 +8,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from soto_agents import make_agent
 from soto_agents.cli import main
 from soto_agents.policy_files import read_policy_info
-from soto_agents.training import parse_training
+from soto_agents.training import parse_training, read_training
 from soto_env import Simulator, SotoError
-from soto_env.settings import find_config, read_yaml
+from soto_env.prompts.sets import load_tasks
+from soto_env.search.config import EnvSettings, schedule_lengths
+from soto_env.search.frontier import FrontierSettings
+from soto_env.settings import find_config
+from soto_env.worlds.registry import read_world_config
 
 PROMPTS = [f"a {color} {thing}" for color in ("red", "blue", "green") for thing in ("car", "dog", "cat")]
 SMALL = {
@@ -145,6 +149,10 @@ def test_mistakes_exit_2_and_leave_nothing(toy_yaml, tmp_path, capsys, assignmen
 
 
 @pytest.mark.parametrize("name", ["ppo-tokens", "ppo-search"])
-def test_the_shipped_configs_check_out(name):
-    training = parse_training(read_yaml(find_config("training", name)))
+@pytest.mark.parametrize(("world", "end"), [("sprites", 8), ("sprites-grid", 16), ("ddpm-cifar", 16)])
+def test_the_shipped_configs_check_out(name, world, end):
+    training, config = read_training(find_config("training", name), {"world": world}), read_world_config(world)
+    settings = EnvSettings.resolve(config, FrontierSettings.split(training.env)[1])
+    assert schedule_lengths(settings.schedule, 16)[-1] == end
+    assert training.held_out <= len(load_tasks(config.prompts)) / 4
     assert training.checkpoint_every % (training.num_envs * training.ppo.n_steps) == 0
