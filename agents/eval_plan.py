@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from soto_env.errors import SotoError
+from soto_env.errors import ModelError, SotoError
 from soto_env.evaluation.batches import Batch, plan_batches
 from soto_env.evaluation.export import check_export, export_geneval
 from soto_env.evaluation.provenance import digest_tasks, package_versions
@@ -83,6 +83,8 @@ def _check_benchmark(config: "EvalConfig", world: World) -> None:
     if config.prompts in benchmarks.NAMES:
         try:
             world.prepare(Task(benchmarks.SOURCES[benchmarks.NAMES[str(config.prompts)]].example))
+        except ModelError:
+            raise
         except SotoError as error:
             raise SotoError(
                 f"The world {world.config.name!r} cannot draw the prompts of {config.prompts}. "

@@ -9,7 +9,11 @@ class SotoError(ValueError):
     """Bad input: a prompt, setting or file. The command line prints the message and exits 2."""
 
 
-class CheckpointError(SotoError):
+class ModelError(SotoError):
+    """A model cannot be downloaded or read. The prompt that happened to need it is not at fault."""
+
+
+class CheckpointError(ModelError):
     """A model's config or tensors are not what its loader knows. `paths` are the files or folders at fault."""
 
     def __init__(self, message: str, *paths: Path) -> None:

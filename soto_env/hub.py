@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from soto_env.errors import SotoError
+from soto_env.errors import ModelError, SotoError
 from soto_env.files import user_path
 
 File = str | tuple[str, ...]
@@ -46,7 +46,7 @@ def fetch(
     folder = user_path(source)
     if folder.is_dir():
         if missing := _first_missing(files, lambda name: folder / name if (folder / name).is_file() else None):
-            raise SotoError(f"The folder {folder} lacks {missing}.")
+            raise ModelError(f"The folder {folder} lacks {missing}.")
         return folder
     remote = _Repository(str(source))
     if _first_missing(files, remote.cached):
@@ -114,7 +114,7 @@ class _Repository:
         try:
             self._client.utils.validate_repo_id(self.name)
         except self._client.errors.HFValidationError:
-            raise SotoError(f"{source!r} is neither a folder nor the name of a Hugging Face repository.") from None
+            raise ModelError(f"{source!r} is neither a folder nor the name of a Hugging Face repository.") from None
 
     def cached(self, file: str) -> Path | None:
         path = self._client.try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -201,8 +201,8 @@ class _Repository:
         except Exception as error:
             raise self._refusal(f"{type(error).__name__}: {error!s:.120}") from error
 
-    def _refusal(self, reason: str) -> SotoError:
-        return SotoError(f"Cannot download {self.name}: {reason}. A local folder with its files also works.")
+    def _refusal(self, reason: str) -> ModelError:
+        return ModelError(f"Cannot download {self.name}: {reason}. A local folder with its files also works.")
 
 
 def _names(file: File) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from soto_env.errors import SotoError
+from soto_env.errors import ModelError, SotoError
 
 T = TypeVar("T")
 Relation = Literal["left of", "right of", "above", "below"]
@@ -66,7 +66,7 @@ def check_each(tasks: Iterable[Task], check: Callable[[Task], T]) -> list[T]:
         try:
             results.append(check(task))
         except SotoError as error:
-            if task.origin is None:
+            if task.origin is None or isinstance(error, ModelError):
                 raise
             raise SotoError(f"{task.origin}: {error}") from error
     return results

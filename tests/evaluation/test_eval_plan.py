@@ -17,6 +17,14 @@ def test_a_benchmark_that_the_world_cannot_draw_is_not_downloaded(soto, monkeypa
     assert "Unknown agent" in soto("eval", "--prompts", name, "--world", "toy", "--agent", "bean")[2]
 
 
+@pytest.mark.parametrize("prompts", ["coco", "mine.txt"])
+def test_a_failed_download_is_not_blamed_on_the_prompts(soto, offline, monkeypatch, prompts):
+    monkeypatch.setattr(benchmarks, "fetch", pytest.fail)
+    Path("mine.txt").write_text("a sunset")
+    status, _, err = soto("eval", "--prompts", prompts, "--world", "flexar-3b")
+    assert status == 2 and "soto: Cannot download EPFL-VILAB/FlexAR-3B-T2I" in err
+
+
 def test_reference_images_are_used_unless_the_user_chose_a_verifier(soto):
     Image.new("RGB", (8, 2)).save("cat.png")
     Path("all.csv").write_text("prompt,reference\na photo of a cat,cat.png\n")
