@@ -46,8 +46,12 @@ class VAE(nn.Module):
         return self.vae.encode(images).latent_dist.mean * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        sizes = 1 if latents.is_cpu else batch_sizes(len(latents))
-        return torch.cat([self.vae.decode(part).sample for part in (latents / self.scale).split(sizes)])
+        latents = latents / self.scale
+        if latents.is_cpu:  # oneDNN's convolutions then need not reorder their inputs.
+            parts = [one.contiguous(memory_format=torch.channels_last) for one in latents.split(1)]
+        else:
+            parts = list(latents.split(batch_sizes(len(latents))))
+        return torch.cat([self.vae.decode(part).sample.contiguous() for part in parts])
 
 
 def batch_sizes(count: int) -> list[int]:
