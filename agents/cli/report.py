@@ -10,7 +10,6 @@ from soto_agents.cli.options import Plugins, flag
 from soto_env.errors import SotoError
 
 MAX_IMAGES = 10_000
-MARK = b'<meta name="generator" content="soto report">'
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,7 @@ class Report:
     """The page, or a folder for it. Default: report.html in the first DIR."""
 
     def run(self) -> None:
-        from soto_env.files import write_whole
-        from soto_env.reporting.report import ReportOptions, render_report
+        from soto_env.reporting.report import ReportOptions, write_report
 
         if not self.folders:
             raise SotoError("Name at least one folder of runs.")
@@ -42,11 +40,5 @@ class Report:
         path = self.out or self.folders[0]
         if self.out is None or path.is_dir() or not path.suffix:
             path /= "report.html"
-        if path.exists():
-            with path.open("rb") as file:
-                if MARK not in file.read(1024):
-                    raise SotoError(f"{path} exists and is not a report. Choose another file with --out.")
-        page = render_report(self.folders, ReportOptions(self.task, self.images, self.world, self.device))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, [page.encode(errors="replace")])
+        write_report(path, self.folders, ReportOptions(self.task, self.images, self.world, self.device))
         print(f"Wrote {path}")

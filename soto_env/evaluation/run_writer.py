@@ -70,7 +70,7 @@ class RunWriter:
             folder.mkdir(parents=True, exist_ok=True)
             self._acquire()
             self._check(manifest)
-            if not (folder / MANIFEST).exists():
+            if self._is_empty():
                 write_whole(folder / MANIFEST, [manifest.model_dump_json(indent=2).encode(), b"\n"])
             self.run = Run.open(folder)
             if (stored := self.run.manifest.judge) != judge:
@@ -129,6 +129,8 @@ class RunWriter:
                     raise SotoError(f"{folder} holds {name}, but is not a run. Choose another folder.")
             return
         stored = Run.open(folder).manifest
+        if self._is_empty():  # As after an agent's crash. The mended agent may take the folder over.
+            return
         if stored.format_version < FORMAT_VERSION:
             raise SotoError(
                 f"{folder} holds a run of an earlier release, which counted budgets differently, so it cannot be "
@@ -138,6 +140,10 @@ class RunWriter:
             raise SotoError(f"{folder} holds a run with different settings: {'; '.join(changes)}. {ELSEWHERE}")
         if network := changed_model(stored.models, wanted.models):
             raise SotoError(f"{folder} holds a run with other weights or precision in its {network}. {ELSEWHERE}")
+
+    def _is_empty(self) -> bool:
+        """Whether the folder holds no result and no image, so that a new run loses nothing there."""
+        return not _has_content(self.run.folder / RESULTS) and not any((self.run.folder / IMAGES).glob("*"))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -15,12 +15,14 @@ from soto_env.errors import SotoError
 from soto_env.evaluation.measurements import simulator_of
 from soto_env.evaluation.run_folder import Result
 from soto_env.evaluation.study_folder import INDEX, LabelledRun, StudyIndex, by_series, gather_runs
-from soto_env.reporting.comparison import compare, pair_series
+from soto_env.files import write_whole
+from soto_env.reporting.comparison import Comparison, compare, pair_series
 from soto_env.reporting.plots import draw_plots
 from soto_env.reporting.search_tree import lay_out
 from soto_env.reporting.series import foresight_curves, scaling_curves
 from soto_env.reporting.tables import COMPARISON_NOTE, comparison_table, curve_table, skipped_notes
 
+MARK = b'<meta name="generator" content="soto report">'
 BUNDLED_WORLDS = ("sprites", "sprites-grid")
 MAX_RUNS_SHOWN = 6  # With more, each series shows one.
 CARD_PIXELS, NODE_PIXELS = 256, 128
@@ -44,8 +46,23 @@ class ReportOptions:
     device: str | None = None
 
 
-def render_report(folders: Sequence[Path], options: ReportOptions) -> str:
-    """Return the page for the runs and studies in some folders."""
+def write_report(
+    path: Path, folders: Sequence[Path], options: ReportOptions, comparisons: Sequence[Comparison] | None = None
+) -> None:
+    """Write the page of `render_report`. It replaces no file but an earlier report."""
+    if path.exists():
+        with path.open("rb") as file:
+            if MARK not in file.read(1024):
+                raise SotoError(f"{path} exists and is not a report. Move it, or choose another place with --out.")
+    page = render_report(folders, options, comparisons)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, [page.encode(errors="replace")])
+
+
+def render_report(
+    folders: Sequence[Path], options: ReportOptions, comparisons: Sequence[Comparison] | None = None
+) -> str:
+    """Return the page for the runs and studies in some folders. By default it compares each series with the first."""
     runs = gather_runs(folders)
     shown = runs
     if len(runs) > MAX_RUNS_SHOWN:
@@ -56,7 +73,7 @@ def render_report(folders: Sequence[Path], options: ReportOptions) -> str:
         raise SotoError(f"No run has finished task {options.task}. The finished tasks are {some}")
     study = StudyIndex.read(folders[0] / INDEX) if len(folders) == 1 and (folders[0] / INDEX).is_file() else None
     scaling, foresight = scaling_curves(runs), foresight_curves(runs)
-    comparisons = compare(pair_series(runs))
+    comparisons = comparisons or compare(pair_series(runs))
     compared = [comparison for comparison in comparisons if comparison.differences]
 
     pages = Environment(loader=PackageLoader(__package__, "page"), autoescape=True, undefined=StrictUndefined)

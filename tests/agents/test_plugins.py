@@ -249,3 +249,35 @@ def test_the_example_agent_runs_on_two_workers_and_is_compared(soto, monkeypatch
     status, out, _ = soto("compare", "direct", "workers", "--json")
     (score,) = (row for row in json.loads(out)["comparisons"] if row["figure"] == "score")
     assert (status, score["prompts"], score["difference"] > 0, score["p"] < 0.05) == (0, len(PROMPTS), True, True)
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_one_command_compares_an_agent_with_ours_and_reports(soto):
+    command = (*EVAL, "--world", "toy", "--agent", "few-samples", "--set", "count=4", "--against", "direct", "beam")
+    status, out, err = soto(*command)
+    assert status == 0, err
+    first = json.loads(out)
+    scores = {row["baseline"]: row for row in first["comparisons"] if row["figure"] == "score"}
+    assert [*scores] == ["direct", "beam"]
+    assert all((row["run"], row["value"]) == ("few-samples", pytest.approx(first["score"])) for row in scores.values())
+    assert (scores["direct"]["spent"], scores["direct"]["baseline spent"]) == (4, 1)
+    assert f"{scores['direct']['difference']:+.3f}" in Path(first["report"]).read_text()
+
+    Path("mine.py").write_text(PLUGIN.replace("seed + turn", "seed + 2 * turn"))
+    _, out, err = soto(*command)
+    assert (json.loads(out)["out"] != first["out"], err.count("Resuming")) == (True, 2)
+
+    status, _, err = soto(*command, "baem", "--out", "mine")
+    assert (status, "Unknown agent 'baem'" in err, Path("mine").exists()) == (2, True, False)
+    assert soto(*command, "--out", "mine")[0] == 0
+    assert sorted(path.name for path in Path("mine/against").iterdir()) == ["beam", "direct"]
+
+
+def test_a_mended_agent_takes_over_the_folder_of_its_crash(soto):
+    command = (*EVAL, "--world", "toy", "--agent", "few-samples", "--out", "run")
+    Path("mine.py").write_text(PLUGIN.replace("seed + turn", "seed / 0"))
+    with pytest.raises(ZeroDivisionError):
+        soto(*command)
+    Path("mine.py").write_text(PLUGIN)
+    assert soto(*command)[0] == 0
+    assert "Resuming" in soto(*command)[2]
