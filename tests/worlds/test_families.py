@@ -88,6 +88,11 @@ def test_search_eval_record_train_report_and_check(family, name, device, soto, d
     answer = run("search", prompts[0], *search, "--out", "search")
     assert 1 < answer["spent"] <= 6 and (tmp_path / "search" / "best.png").is_file()
 
+    # These edit, resample and fork states. The evaluator must find their scores again from seed and tokens alone.
+    for agent in "smc", "mcts", "revise":
+        summary = run("eval", "--prompts", "prompts.txt", "--agent", agent, "--budget", "9", "--out", agent)
+        assert 8 < summary["spent"] <= 9 and (device == "cuda" or not summary["rescored"])
+
     summary = run("eval", "--prompts", "prompts.txt", *search, "--out", "run", "--record", "recording")
     results = [json.loads(line) for line in (tmp_path / "run" / "results.jsonl").read_text().splitlines()]
     assert summary["prompts"] == len(results) == 2 and all((tmp_path / "run" / r["image"]).is_file() for r in results)
