@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -14,6 +15,9 @@ from soto_env.tasks import Task
 MAX_BUDGET = 1_000_000
 
 Reason = Literal["until", "seconds", "interrupt"]
+
+RUNNING: ContextVar["Search | None"] = ContextVar("running_search", default=None)
+"""The innermost search of this thread, whichever simulator it is on."""
 
 
 class BudgetExceeded(SotoError):
@@ -93,12 +97,15 @@ class Search:
 
     Attributes:
         unit: The FLOPs of one unit of budget.
+        verify: The FLOPs that it charges for the verifier's work on one image.
         quality: That of a full decode. An image of another quality is a preview, and cannot be the answer.
         deadline: The `time.monotonic()` at which to stop.
     """
 
-    def __init__(self, tasks: Sequence[Task], budget: float, unit: float, quality: Quality, outer: "Search | None"):
-        self.tasks, self.unit, self.quality, self.outer = tasks, unit, quality, outer
+    def __init__(
+        self, tasks: Sequence[Task], budget: float, unit: float, verify: float, quality: Quality, outer: "Search | None"
+    ) -> None:
+        self.tasks, self.unit, self.verify, self.quality, self.outer = tasks, unit, verify, quality, outer
         self.deadline = math.inf
         # Rounding must not refuse a plan for which `flops / unit <= budget` holds.
         limit = float(math.floor(budget * unit * (1 + 2**-50)))
@@ -132,6 +139,8 @@ class Search:
         for account, amount in amounts.items():
             if account.limit == math.inf:
                 raise SotoError("The agent used a state from outside its search. Make states with `simulator.start`.")
+            if not amount >= 0:
+                raise SotoError(f"A charge must be 0 or more FLOPs, got {amount}.")
             if account.flops + amount > account.limit:
                 raise BudgetExceeded(
                     f"The agent tried to spend {(account.flops + amount) / self.unit:.6g} of a budget of "
@@ -151,6 +160,15 @@ class Search:
             raise Stopped(self, "seconds")
         if self.outer is not None:
             self.outer.check_stop()
+
+
+def check_simulator(search: Search | None) -> None:
+    """Refuse work during a search on a simulator that is not part of it. `search` is the one on that simulator."""
+    if (running := RUNNING.get()) is not None and running is not search:
+        raise SotoError(
+            "The agent used a simulator or env of its own, or a copy, whose work the budget would not count. "
+            "Use the simulator that it was given: `variant` changes its settings, and `state[rows]` forks a state."
+        )
 
 
 def check_budget(budget: float) -> None:

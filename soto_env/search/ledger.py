@@ -1,15 +1,17 @@
 """What a search costs: the price of each call, and the one ledger that they are charged to."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 
 from soto_env.protocols import AnyDetokenizer, Prior, Quality, StatefulDetokenizer
-from soto_env.search.budgets import Account, Search
+from soto_env.search.budgets import Account, Search, check_simulator
 from soto_env.search.scoring import Scores
 from soto_env.search.state import State
 
@@ -49,6 +51,7 @@ class Ledger:
 
     def approve(self, accounts: np.ndarray, flops: np.ndarray | float) -> None:
         """The first half of `charge`: raise if the work must not be done."""
+        check_simulator(self.search)
         if self.search is not None:
             self.search.approve(_by_account(accounts, flops))
 
@@ -104,6 +107,7 @@ class Costs:
 
     Attributes:
         unit: One unit of budget: a plain sample of full length, with its full-quality decode and its scoring.
+        verify: The verifier's work on one image.
     """
 
     def __init__(
@@ -124,8 +128,20 @@ class Costs:
         if isinstance(detokenizer, StatefulDetokenizer):
             steps[1:] = np.round([detokenizer.step_flops(position, quality) for position in range(length)])
         self._drawing, self._appending = self._prior + steps[:, 0].cumsum(), steps[:, 1].cumsum()
-        self.verify = float(round(verifier_flops))
-        self.unit = max(float(self.grow(0, length) + self.decode(length)) + self.verify, 1.0)
+        self._image = float(self.grow(0, length) + self.decode(length))
+        self._set_verify(verifier_flops)
+
+    def with_verify(self, flops: float) -> Self:
+        """Return these costs with another price for the verifier's work on one image."""
+        if flops == self.verify:
+            return self
+        other = copy.copy(self)
+        other._set_verify(flops)
+        return other
+
+    def _set_verify(self, flops: float) -> None:
+        self.verify = float(round(flops))
+        self.unit = max(self._image + self.verify, 1.0)
 
     def prior(self, start: np.ndarray | int, end: np.ndarray | int) -> np.ndarray:
         """The prior's share of `grow`."""

@@ -85,14 +85,15 @@ class Models:
         """The prefix's length after each step."""
         return schedule_lengths(self.settings.schedule, self.world.detokenizer.max_length)
 
-    @cached_property
-    @isolated
+    @property
     def costs(self) -> Costs:
-        """The price list."""
-        scorer = self._scorer
-        return Costs(
-            self.world.detokenizer, self._prior, self._guidance, self.quality, scorer.flops, scorer.needs_images
-        )
+        """The price list. During a search, the verifier has its price for that search's tasks."""
+        return self._costs if (search := self.ledger.search) is None else self._costs.with_verify(search.verify)
+
+    def verifier_prices(self, tasks: Sequence[Task]) -> list[float]:
+        """Return what a search charges for the verifier's work on one image of each prepared task."""
+        search = self.ledger.search
+        return [self._scorer.price(task) if search is None else search.verify for task in tasks]
 
     @cached_property
     def memory(self) -> Memory:
@@ -171,6 +172,14 @@ class Models:
         return self._stateful.detokenizer.state_features(state.decoder_cache).float()
 
     @cached_property
+    @isolated
+    def _costs(self) -> Costs:
+        scorer = self._scorer
+        return Costs(
+            self.world.detokenizer, self._prior, self._guidance, self.quality, scorer.flops, scorer.needs_images
+        )
+
+    @cached_property
     def _prior(self) -> Prior | None:
         if self.settings.prior == "uniform":
             return None
@@ -190,7 +199,7 @@ class Models:
             self._guidance,
             vocab_size,
             self.settings,
-            self.costs,
+            self._costs,
             self.ledger,
             self._stateful,
             self._owners,

@@ -42,11 +42,25 @@ def run_search(
     seed: int = 0,
     stop: Stop | None = None,
 ) -> list[Answer]:
-    """Call an agent under an enforced budget. Each answer's `spent` and `trace` are the simulator's own record."""
-    given = [task if isinstance(task, Task) else Task(task) for task in tasks]
+    """Call an agent under an enforced budget. Each answer's `spent` and `trace` are the simulator's own record.
+
+    An agent plans with one price list. If the verifier's cost depends on the task, it is called once for each price.
+    """
+    given, stop = [task if isinstance(task, Task) else Task(task) for task in tasks], stop or Stop()
+    groups: dict[float, list[Task]] = {}
+    for task, price in zip(given, simulator.verifier_prices(simulator.prepare(given)), strict=True):
+        groups.setdefault(price, []).append(task)
+    stop = stop.model_copy(update={"seconds": stop.seconds and stop.seconds / len(groups)})
+    answers = {a.task: a for group in groups.values() for a in _search(solve, simulator, group, budget, seed, stop)}
+    return [answers[task] for task in given]
+
+
+def _search(
+    solve: Solve, simulator: Simulator, given: list[Task], budget: float, seed: int, stop: Stop
+) -> list[Answer]:
     with simulator.budgeted(given, budget) as search:
         distinct = dict(zip(search.tasks, given, strict=True))  # A repeated task would only repeat its search.
-        chosen, reason = _run(solve, simulator, search, distinct, budget, seed, stop or Stop())
+        chosen, reason = _run(solve, simulator, search, distinct, budget, seed, stop)
     answers = []
     for task, prepared, spent in zip(given, search.tasks, search.spent, strict=True):
         account = search.accounts[prepared]
@@ -73,8 +87,8 @@ def _run(
         # The agent has accounts of its own, which go on counting for a task that is closed while its batch is not.
         with simulator.budgeted(tasks.values(), budget):
             answers = solve(simulator, list(tasks.values()), budget, seed)
-        if answers is not None and not (len(answers) == len(tasks) and all(isinstance(a, Answer) for a in answers)):
-            raise SotoError(f"An agent must return None or one Answer for each of {len(tasks)} tasks.")
+        if answers is not None:
+            _check_answers(answers, tasks)
         return ({} if answers is None or stop.until is not None else dict(zip(tasks, answers, strict=True))), None
     except Stopped as stopped:
         if stopped.search is not search:
@@ -86,6 +100,19 @@ def _run(
         reason = "interrupt"
     _finish(simulator, search, seed)
     return {}, reason
+
+
+def _check_answers(answers: object, tasks: dict[Task, Task]) -> None:
+    if not (
+        isinstance(answers, Sequence) and len(answers) == len(tasks) and all(isinstance(a, Answer) for a in answers)
+    ):
+        raise SotoError(f"An agent must return None or one Answer for each of {len(tasks)} tasks, got {answers!r:.80}.")
+    for answer, (prepared, given) in zip(answers, tasks.items(), strict=True):
+        if answer.task.prompt not in (prepared.prompt, given.prompt):
+            raise SotoError(
+                f"Answers must be in the order of their tasks. The one for {given.prompt!r:.60} is to "
+                f"{answer.task.prompt!r:.60}."
+            )
 
 
 def _other_seed(seed: int, rows: int) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """From images to scores, and from scores to an order of candidates."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
@@ -11,6 +12,8 @@ from torch import Tensor
 from soto_env.errors import SotoError
 from soto_env.protocols import AnyVerifier, ChecksTasks, Embeds, Ensemble, Explains, Feedback, PrefixVerifier, Selection
 from soto_env.tasks import Task
+
+PRICE_STEP = 1.05  # Tasks that cost nearly the same get one price, so that they are searched in one batch.
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Scorer:
         self.members = [member for member, _ in weighted]
         self.weights = torch.tensor([float(weight) for _, weight in weighted], device=device)
         self.flops = sum(member.flops for member in self.members)
+        self._varying: list[Any] = [member for member in self.members if hasattr(member, "task_flops")]
         self.needs_images = not all(isinstance(member, PrefixVerifier) for member in self.members)
         (first, weight), *others = weighted
         self.encoder = first if isinstance(first, Embeds) and weight > 0 and not others else None
@@ -65,9 +69,15 @@ class Scorer:
                     member.check(task)
 
     def surcharge(self, tasks: Sequence[Task]) -> float:
-        """Return what scoring these tasks takes beyond `flops` each, as for many questions. Budgets leave it out."""
-        varying: list[Any] = [member for member in self.members if hasattr(member, "task_flops")]
-        return sum(member.task_flops(task) - member.flops for member in varying for task in tasks)
+        """Return what scoring these tasks takes beyond `flops` each, as for many questions."""
+        return sum(member.task_flops(task) - member.flops for member in self._varying for task in tasks)
+
+    def price(self, task: Task) -> float:
+        """Return the FLOPs of scoring one image of a task. If they depend on the task, they are rounded up."""
+        flops = self.flops + self.surcharge([task])
+        if self._varying and flops > 0:
+            flops = PRICE_STEP ** math.ceil(math.log(flops, PRICE_STEP))
+        return float(round(flops))
 
     def scores(
         self, images: Tensor | None, tasks: Sequence[Task], logprobs: Tensor, lengths: Tensor, feedback: bool = False

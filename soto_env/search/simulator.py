@@ -14,7 +14,7 @@ from soto_env.errors import SotoError
 from soto_env.isolation import isolated
 from soto_env.protocols import Quality
 from soto_env.randomness import as_seeds, mix, prompt_key, salted
-from soto_env.search.budgets import Account, Scored, Search, check_budget
+from soto_env.search.budgets import RUNNING, Account, Scored, Search, check_budget, check_simulator
 from soto_env.search.config import EnvSettings
 from soto_env.search.decoding import to_pixels
 from soto_env.search.ledger import Price
@@ -41,11 +41,15 @@ class Simulator(Models):
     def budgeted(self, tasks: Iterable[Task | str], budget: float) -> Iterator[Search]:
         """Within the block, each task has one account, which records what is scored and cannot exceed `budget`."""
         check_budget(budget)
-        outer = self.ledger.search
-        self.ledger.search = search = Search(self.prepare(tasks), budget, self.costs.unit, self.quality, outer)
+        check_simulator(outer := self.ledger.search)
+        prepared = self.prepare(tasks)
+        costs = self.costs.with_verify(max(self.verifier_prices(prepared)))
+        self.ledger.search = search = Search(prepared, budget, costs.unit, costs.verify, self.quality, outer)
+        running = RUNNING.set(search)
         try:
             yield search
         finally:
+            RUNNING.reset(running)
             self.ledger.search = outer
 
     def price(self, lengths: Lengths, quality: Preview = None, ahead: np.ndarray | int = 0) -> Price:
@@ -240,7 +244,8 @@ class Simulator(Models):
                 parts.append(scores)
                 ledger.decoder_passes += len(part) * decodes * self._passes(quality)
                 ledger.verifier_images += len(part) * scorer.needs_images
-                ledger.flops += scorer.surcharge(part.tasks)
+                if ledger.search is None:  # A search's price already follows its tasks.
+                    ledger.flops += scorer.surcharge(part.tasks)
                 ledger.book(part.accounts, flops[by_length[rows]])
 
             try:

@@ -41,8 +41,10 @@ def _pad(values: Rows2D, shape: tuple[int, ...], name: str, kinds: str) -> tuple
     if len(rows) != shape[0] or any(
         row.ndim != 1 or len(row) > shape[1] or (row.size and row.dtype.kind not in kinds) for row in rows
     ):
-        raise SotoError(f"Expected {shape[0]} rows of up to {shape[1]} {name}.")
+        raise SotoError(
+            f"Expected {shape[0]} rows of up to {shape[1]} {name}, one for each row of the state; got {values!r:.80}."
+        )
     padded = np.zeros(shape, np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
-    return padded, np.array([len(row) for row in rows])
+    return padded, np.array([len(row) for row in rows], np.int64)

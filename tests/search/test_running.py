@@ -1,5 +1,7 @@
 """The enforced budget, the simulator's own record of a search, and stopping early."""
 
+import copy
+import math
 from dataclasses import replace
 from itertools import count
 
@@ -64,6 +66,50 @@ def test_nested_searches_have_their_own_accounts_within_the_outer_one():
     assert answer.spent == pytest.approx(sum(part.spent for part in inner))
     assert len(answer.trace) == sum(len(part.trace) for part in inner)
     assert answer.score == max(part.score for part in inner)
+
+
+@pytest.mark.parametrize("other", [lambda given: Simulator(given.world), copy.deepcopy])
+def test_an_agent_cannot_move_its_work_to_another_simulator(other):
+    simulator = Simulator(toy_world())
+    for solve in BestOfN().search, sample_afresh(31):
+        with pytest.raises(SotoError, match="simulator or env of its own"):
+            run_search(lambda given, *rest, solve=solve: solve(other(given), *rest), simulator, PROMPTS[:1], 4)
+    assert BestOfN().search(other(simulator), PROMPTS[:1], 4)[0].spent == 4
+
+
+@pytest.mark.parametrize("flops", [-1e15, math.nan])
+def test_a_charge_cannot_add_to_the_budget(flops):
+    simulator = Simulator(toy_world())
+    with pytest.raises(SotoError, match="0 or more FLOPs"):
+        run_search(lambda s, tasks, *_: s.ledger.charge(s.start(tasks).accounts, flops), simulator, PROMPTS[:1], 4)
+
+
+def test_answers_in_another_order_are_refused():
+    with pytest.raises(SotoError, match="in the order of their tasks"):
+        run_search(lambda *given: Direct().search(*given)[::-1], Simulator(toy_world()), PROMPTS[:2], 1)
+
+
+class Questioning(ToyVerifier):
+    """Its cost grows steeply with the prompt's length."""
+
+    def task_flops(self, task):
+        return self.flops * len(task.prompt) ** 2
+
+
+@pytest.mark.parametrize("name", UNTRAINED)
+def test_a_budget_counts_what_each_task_costs_the_verifier(name):
+    def search(prompts):
+        simulator = Simulator(toy_world(), Questioning())
+        return make_agent(name).search(simulator, prompts, 12), simulator
+
+    prompts = ["a", "a long prompt with many questions", "b"]
+    for prompt, together in zip(prompts, search(prompts)[0], strict=True):
+        (alone,), simulator = search([prompt])
+        assert (together.task.prompt, together.tokens, together.spent) == (prompt, alone.tokens, alone.spent)
+        each, costs = Questioning().task_flops(alone.task), simulator.costs
+        unit = costs.unit - costs.verify + each
+        assert simulator.ledger.flops >= simulator.ledger.verifier_images * each
+        assert 11 * unit < simulator.ledger.flops <= 12 * unit * 1.05
 
 
 def test_an_agent_cannot_work_outside_its_accounts():
