@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from soto_agents.recordings import Nodes, Source, check_recording, write_nodes
+from soto_env.files import user_path
 from soto_env.randomness import mix
 from soto_env.search import Simulator, State
 from soto_env.search.scoring import Scorer, Scores
@@ -27,7 +28,7 @@ def recording(
 
     Each image is also scored against `relabel` of the other tasks, unless its embedding already tells those scores.
     """
-    recorder = _Recorder(simulator, tasks, relabel)
+    recorder, folder = _Recorder(simulator, tasks, relabel), user_path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     check_recording(folder, recorder.source)  # A folder that cannot take the nodes should not cost a search.
     earlier, simulator.ledger.on_scored = simulator.ledger.on_scored, recorder.add

@@ -93,8 +93,8 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(soto, tmp_path, monkeypa
     (home := tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(home))
     (home / "world.yml").write_text((tmp_path / "toy/world.yaml").read_text())
-    (home / "config.yaml").write_text("world: ~/world.yml\nbudget: 2")
+    (home / "config.yaml").write_text("world: ~/world.yml\nbudget: 2\nsettings: {record: ~/nodes}")
     (home / "prompts.txt").write_text("a cat")
-    assert soto("eval", "--config=~/config.yaml", "--prompts=~/prompts.txt", "--out=~/run", "--record=~/nodes")[0] == 0
+    assert soto("eval", "--config=~/config.yaml", "--prompts=~/prompts.txt", "--out=~/run")[0] == 0
     assert (home / "nodes").is_dir() and not (tmp_path / "~").exists()
     assert Run.open("~/run").summary().prompts == 1

@@ -69,6 +69,19 @@ def test_an_interrupted_run_resumes_to_the_same_weights(toy_yaml, tmp_path, chan
         training.run(cut)
 
 
+@pytest.mark.parametrize("method", ["ppo", "value"])
+def test_the_callers_torch_settings_change_no_weight(toy_yaml, tmp_path, request, method):
+    value = {"method": "value", "world": str(toy_yaml), "prompts": PROMPTS, "rounds": [{"tasks": 6, "budget": 4}]}
+    value |= {"fitting": {"steps": 2}, "comparison": {"prompts": 2, "budget": 2}}
+    training = config(toy_yaml, steps=16) if method == "ppo" else parse_training(value)
+    training.run(tmp_path / "plain")
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    with torch.autocast("cpu"), torch.inference_mode():
+        training.run(tmp_path / "other")
+    assert (tmp_path / "plain/policy.safetensors").read_bytes() == (tmp_path / "other/policy.safetensors").read_bytes()
+
+
 def test_a_deleted_checkpoint_loses_no_training(toy_yaml, tmp_path):
     out = tmp_path / "run"
     result = config(toy_yaml).run(out)
