@@ -76,6 +76,11 @@ class MCTS(SearchAgent):
                     node.exhausted = len(node.children) == node.room and all(c.exhausted for c in node.children)
                 leaves[task].append(paths[task][-1])
                 members[task].append(row)
+            if reserve and simulator.stops_early:  # Only a full decode can end the search, so each new best gets one.
+                left = simulator.left(start)
+                rose = [t for t in live if _values(simulator, members[t]).argmax() == len(members[t]) - 1]
+                if best := [leaves[task][-1] for task in rose if left[task] >= 2 * reserve]:
+                    simulator.evaluate(_states(simulator, best))
         if reserve:
             best = [found[_values(simulator, rows).argmax()] for found, rows in zip(leaves, members, strict=True)]
             simulator.evaluate(_states(simulator, best))

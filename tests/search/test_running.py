@@ -191,6 +191,13 @@ def test_a_task_stops_at_its_score_whatever_its_batch_does(name):
         assert (answer.stopped == "until") == (answer.score >= 0.78)
 
 
+def test_mcts_stops_at_its_score_although_it_searches_on_previews():
+    agent = make_agent("mcts", preview={"steps": 1})
+    answers = run_search(agent.search, Simulator(toy_world()), PROMPTS, 200, stop=Stop(until=0.78))
+    assert any(answer.spent > 1 for answer in answers)
+    assert all(answer.stopped == "until" and answer.spent < 100 for answer in answers)
+
+
 def test_best_of_n_draws_few_samples_past_the_first_good_one():
     simulator = Simulator(toy_world())
     for answer in run_search(BestOfN().search, simulator, PROMPTS, 500, stop=Stop(until=0.78)):
