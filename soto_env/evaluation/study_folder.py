@@ -109,7 +109,8 @@ def gather_runs(folders: Sequence[Path]) -> list[LabelledRun]:
         if not below:
             raise SotoError(f"{folder} holds no run or study." if folder.is_dir() else f"{folder} is not a folder.")
         found |= {path.resolve(): path for path in below}
-    gathered = _label_runs([Run.open(path) for path in found.values() if not (path / INDEX).exists()])
+    runs = [Run.open(path) for path in found.values() if not (path / INDEX).exists()]
+    gathered = _label_runs([run for run in runs if any(run.results())])  # An empty one must not lengthen labels.
     for study in (path for path in found.values() if (path / INDEX).exists()):
         which: Labels = {"study": str(study)} if len(found) > 1 else {}
         gathered += [LabelledRun(which | run.labels, run.run) for run in study_runs(study)]

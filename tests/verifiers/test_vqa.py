@@ -17,6 +17,7 @@ from verifiers.tiny_vqa import BUILDERS, write
 from soto_agents import Beam
 from soto_env import Simulator, SotoError, Task, World
 from soto_env.images import read_image
+from soto_env.prompts import benchmarks
 from soto_env.protocols import Explains
 from soto_env.questions import questions_from_json, questions_to_json
 from soto_env.tasks import Question
@@ -203,6 +204,21 @@ def test_an_evaluation_of_questions_is_judged_by_soft_tifa(folder, soto, tmp_pat
     (verdict,) = judge.judge(read_image(tmp_path / "run" / result["image"])[None], TASKS[1:2])
     assert (result["tag"], result["correct"]) == ("3 atoms", False)
     assert result["judge_score"] == pytest.approx(verdict.score, rel=1e-3)
+
+
+def test_geneval2_is_searched_with_feedback_on_each_question(folder, soto, tmp_path, monkeypatch):
+    monkeypatch.setattr(ToyWorld, "prepare", World.prepare)
+    with (tmp_path / "toy" / "world.yaml").open("a") as world:
+        world.write("question_judge: null")
+    lines = ({"prompt": task.prompt, "vqa_list": questions_to_json(task.questions)} for task in TASKS[1:3])
+    (tmp_path / "copy.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    monkeypatch.setattr(benchmarks, "fetch", {"geneval2": tmp_path / "copy.jsonl"}.get)
+    search = ("--agent", "revise", "--budget", "7", "--verifier", f"vqa:model={folder('llava')},size=48")
+    status, _, error = soto("eval", "--world", "toy", "--prompts", "geneval2", *search, "--out", "run")
+    assert status == 0, error
+    results = [json.loads(line) for line in (tmp_path / "run" / "results.jsonl").read_text().splitlines()]
+    assert [len(result["feedback"]) for result in results] == [2, 3]
+    assert all(6 < result["spent"] <= 7 and result["claimed_score"] is None for result in results)
 
 
 def test_questions_are_read_as_people_write_them():
