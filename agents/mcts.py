@@ -52,7 +52,7 @@ class MCTS(SearchAgent):
     preview: dict[str, Any] | None = None
 
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
-        end, full = simulator.schedule[-1], simulator.price(0).finish
+        end, full = simulator.schedule[-1], float(simulator.price(0).finish)
         preview = self.preview if budget >= 3 else None
         reserve = 0 if preview is None else simulator.price(end).score
         scoring, start = simulator.price(end, preview).score + reserve, simulator.start(tasks, seed)
