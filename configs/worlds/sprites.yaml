@@ -11,9 +11,15 @@ env:
 agents:
   direct: {env: {guidance: 2}}
   best-of-n: {env: {temperature: 0.7}}
-  beam: {env: {schedule: [2, 4, 5, 6, 16], temperature: 0.7}}
-  lookahead: {lookahead: 2, env: {schedule: [2, 4, 5, 16], temperature: 0.7}}
-  halving: {taper: 0.15, finalists: 0.06, env: {schedule: [4, 5, 6, 7, 16], temperature: 0.7}}
-  smc: {preview: {steps: 1}, env: {schedule: [4, 6, 16], temperature: 0.7}}
-  mcts: {preview: {steps: 1}, env: {schedule: [2, 4, 5, 6, 7, 16], temperature: 0.7}}
-  revise: {preview: {steps: 1}, steps: 2, taper: 0.3, env: {schedule: [4, 8, 16], temperature: 0.7, coverage: 0.98}}
+  beam: {ratio: 4, env: {schedule: [4, 5, 6, 16], temperature: 0.7, coverage: 0.99}}
+  lookahead: {lookahead: 1, ratio: 4, env: {schedule: [4, 5, 6, 16], temperature: 0.7, coverage: 0.99}}
+  halving: {taper: 0.08, finalists: 0.03, env: {schedule: [4, 5, 6, 7, 16], temperature: 0.7, coverage: 0.99}}
+  smc: {preview: {steps: 1}, pressure: 6, env: {schedule: [4, 6, 16], temperature: 0.7}}
+  mcts: {preview: {steps: 1}, widening: 0.8, env: {schedule: [4, 5, 6, 16], temperature: 0.7, coverage: 0.98}}
+  revise:
+    preview: {steps: 1}
+    steps: 2
+    taper: 0.25
+    greed: 5
+    noise: 0.6
+    env: {schedule: [4, 8, 16], temperature: 0.7, coverage: 0.98}
