@@ -4,7 +4,7 @@ Shapes: B prefixes, K candidates, T tasks, prompts of M vectors with E numbers e
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -19,6 +19,7 @@ from soto_env.search.state import Proposal
 from soto_env.settings import Settings
 from soto_env.tasks import Task
 
+SAMPLE = 4096  # The most nodes that set a critic's scales, or that measure its error.
 CHUNK_VALUES = 2**24  # The most numbers that describe candidates at once.
 
 Size = Annotated[int, Field(ge=1, le=16_384)]
@@ -40,29 +41,34 @@ class Critic(nn.Module):
         """Read the task of each empty prefix."""
 
     @abstractmethod
-    def values(self, simulator: Simulator, memory: Memory, proposal: Proposal, length: int) -> tuple[Tensor, Memory]:
-        """Return the values [B, K] of candidates for stems of `length` tokens, and the memory of those stems."""
+    def values(
+        self, simulator: Simulator, memory: Memory, proposal: Proposal, previous: int, length: int
+    ) -> tuple[Tensor, Memory]:
+        """Return the values [B, K] of candidates for stems of `length` tokens, and the memory of those stems.
+
+        `previous` is the `length` of the call before, or -1.
+        """
 
     @abstractmethod
     def flops(self, previous: int, length: int, candidates: int) -> float:
-        """Return one row's cost of `values`, given the `length` of the call before, or -1 to include `start`."""
+        """Return one row's cost of `values`, which in the first call includes `start`."""
 
 
 class CriticShape(Settings):
     """The size of a critic.
 
     Attributes:
-        width: Of the transformer. The first layer of a diffusion world's critic has half as many channels.
-        depth: The transformer's blocks.
-        hidden: Of the MLPs, by default three times the width.
+        width: Of a token's vector, or the channels of the first convolution over a diffusion sample.
+        hidden: The width of the MLP that gives the prediction.
+        depth: The token critic's layers of that width, after its first.
         words: The most tokens that get vectors of their own. Rarer ones are known only by their features.
         horizon: How many of a sequence's first tokens it reads and chooses, by default all.
         parts: For recordings of version 1, the equal parts that a prompt's pooled embedding is cut into.
     """
 
-    width: Size = 64
-    depth: Annotated[int, Field(ge=1, le=64)] = 4
-    hidden: Size | None = None
+    width: Size = 32
+    hidden: Size = 128
+    depth: Annotated[int, Field(ge=1, le=64)] = 2
     words: Annotated[int, Field(ge=1, le=10_000_000)] = 8192
     horizon: PositiveInt | None = None
     parts: Size = 1
@@ -102,7 +108,7 @@ class FittedCritic(Critic):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.layout, self.horizon, self.hidden = layout, layout.horizon, layout.hidden or 3 * layout.width
+        self.layout, self.horizon, self.hidden = layout, layout.horizon, layout.hidden
         self.register_buffer("center", torch.zeros(layout.embedding or 1))
         self.register_buffer("scales", torch.ones(3))
         self.register_buffer("text_center", torch.zeros(layout.text[1]))
@@ -112,7 +118,8 @@ class FittedCritic(Critic):
         """Return the loss on some nodes, and the values [B] of those nodes. Nodes of `end` tokens are finished."""
 
     def calibrate(self, nodes: Nodes, rows: Tensor) -> None:
-        """Take the means and scales from a sample of the nodes."""
+        """Take the means and scales from these nodes, which are in random order."""
+        rows = rows[:SAMPLE]
         labels = self._labels(nodes, rows)
         text, mask = self._recorded_text(nodes, nodes.owners[rows[:1024]])
         self.center, self.text_center = labels.mean(0), text[mask].mean(0)
@@ -142,9 +149,9 @@ class FittedCritic(Critic):
             raise SotoError(f"This critic reads text vectors of {self.layout.text[1]} numbers, not {text.shape[2]}.")
         return self._standardise(text, mask)
 
-    def read_recorded(self, nodes: Nodes, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what `read` gives for the tasks of nodes."""
-        return self._standardise(*self._recorded_text(nodes, nodes.owners[rows]))
+    def read_recorded(self, nodes: Nodes, owners: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `read` gives for recorded tasks."""
+        return self._standardise(*self._recorded_text(nodes, owners))
 
     def _standardise(self, text: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Also pad or cut to M vectors, so that a prompt's cost does not depend on its batch."""
@@ -168,8 +175,7 @@ class FittedCritic(Critic):
         return nodes.scores.new_ones(len(rows), 1) if nodes.goals is None else nodes.goals[nodes.owners[rows]]
 
 
-def screen(directions: Tensor, tokens: Tensor, describe: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the inner products [B, K] of each row's direction [B, F] with what `describe` gives for its tokens."""
-    size = max(CHUNK_VALUES // (tokens.shape[1] * directions.shape[1]), 1)
-    chunks = zip(directions.split(size), tokens.split(size), strict=True)
-    return torch.cat([(describe(part) @ direction[..., None])[..., 0] for direction, part in chunks])
+def chunks(proposal: Proposal, size: int) -> list[slice]:
+    """Split a proposal's rows, so that `size` numbers for each of a chunk's candidates take little memory."""
+    count = max(CHUNK_VALUES // (proposal.tokens.shape[1] * size), 1)
+    return [slice(start, start + count) for start in range(0, len(proposal), count)]

@@ -11,7 +11,7 @@ from torch import Generator, Tensor, nn
 from soto_agents.policy_files import WorldStamp
 from soto_agents.recorder import shrink
 from soto_agents.recordings import Nodes
-from soto_agents.value.critic import FittedCritic, Layout, Memory, screen
+from soto_agents.value.critic import SAMPLE, FittedCritic, Layout, Memory, chunks
 from soto_env.models.flops import linear_flops
 from soto_env.randomness import derive_seeds, normal
 from soto_env.search import Simulator
@@ -40,7 +40,7 @@ class DiffusionCritic(FittedCritic):
     def __init__(self, layout: Layout, world: WorldStamp) -> None:
         super().__init__(layout)
         assert layout.sample is not None
-        self.sample, self.token_features, base = layout.sample, world.token_features, -(-layout.width // 2)
+        self.sample, self.token_features, base = layout.sample, world.token_features, layout.width
         self.register_buffer("noise_levels", torch.zeros(world.max_length, 3))
         self.register_buffer("variance", torch.ones(1))
         channels = [self.sample[0], *(base * multiple for multiple, _ in LAYERS)]
@@ -64,14 +64,16 @@ class DiffusionCritic(FittedCritic):
     def calibrate(self, nodes: Nodes, rows: Tensor) -> None:
         assert nodes.samples is not None
         super().calibrate(nodes, rows)
-        self.variance = nodes.samples[rows].float().square().mean()[None].clamp_min(1e-3)
+        self.variance = nodes.samples[rows[:SAMPLE]].float().square().mean()[None].clamp_min(1e-3)
 
     def start(self, simulator: Simulator, tasks: Sequence[Task]) -> Memory:
         return [
             self.goals(simulator, tasks) if self.text is None else self._learned_goals(*self.read(simulator, tasks))
         ]
 
-    def values(self, simulator: Simulator, memory: Memory, proposal: Proposal, length: int) -> tuple[Tensor, Memory]:
+    def values(
+        self, simulator: Simulator, memory: Memory, proposal: Proposal, previous: int, length: int
+    ) -> tuple[Tensor, Memory]:
         stem, features = proposal.stem, simulator.state_features(proposal.stem)
         assert features is not None
         means, draws = shrink(features.chunk(2, 1)[0]), normal(derive_seeds(stem.keys), self.sample)
@@ -83,7 +85,12 @@ class DiffusionCritic(FittedCritic):
         across = round(math.sqrt(self.token_features / channels * width / height))
         cells = (self.token_features // channels // across, across)
         directions = F.adaptive_avg_pool2d(gradients, cells).flatten(1) * math.sqrt(height * width / math.prod(cells))
-        gains = screen(directions, proposal.tokens, simulator.token_features)
+        gains = torch.cat(
+            [
+                (simulator.token_features(proposal.tokens[rows]) @ directions[rows, :, None])[..., 0]
+                for rows in chunks(proposal, self.token_features)
+            ]
+        )
         # A noise that came twice would not be Gaussian, and the model would mistake it for part of the picture.
         repeated = (proposal.tokens[..., None] == stem.tokens[:, None, :length]).any(2)
         return (values[:, None] + gains).masked_fill(repeated, -torch.inf), memory
@@ -109,7 +116,9 @@ class DiffusionCritic(FittedCritic):
         signal, noise, _ = self.noise_levels[steps, :, None, None, None].unbind(1)
         predictions = self(signal * clean + noise * torch.empty_like(clean).normal_(generator=generator), steps)
         if self.text is not None:
-            predictions = (predictions * self._learned_goals(*self.read_recorded(nodes, rows))).sum(1, keepdim=True)
+            predictions = (predictions * self._learned_goals(*self.read_recorded(nodes, nodes.owners[rows]))).sum(
+                1, keepdim=True
+            )
         return F.mse_loss(predictions, labels), (predictions * goals).sum(1)
 
     def _linearise(self, step: int, means: Tensor, draws: Tensor, goals: Tensor) -> tuple[Tensor, Tensor]:

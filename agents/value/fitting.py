@@ -9,21 +9,19 @@ from torch import Generator, Tensor, nn
 
 from soto_agents.policy_files import WorldStamp
 from soto_agents.recordings import Nodes, Source
-from soto_agents.value.critic import CriticShape, FittedCritic, Layout
+from soto_agents.value.critic import SAMPLE, CriticShape, FittedCritic, Layout
 from soto_agents.value.diffusion_critic import DiffusionCritic
 from soto_agents.value.token_critic import TokenCritic
 from soto_env.errors import SotoError
 from soto_env.settings import Settings
-from soto_env.worlds.sprites.training.muon import Muon
 
 HELD_OUT = 0.05  # Of the distinct prompts.
-SAMPLE = 4096  # The most nodes that set the critic's scales, and that measure its error.
 WARMUP = 100
 REPORT_EVERY, MEASURE_EVERY = 100, 500
 
 
 class Fitting(Settings):
-    """The optimisers' settings. The rate warms up, and falls to zero over the second half of the steps."""
+    """AdamW's settings. The rate warms up, and falls to zero over the second half of the steps."""
 
     steps: PositiveInt = 4000
     batch: PositiveInt = 256
@@ -60,18 +58,20 @@ def fit(
         rows, held_rows = order, order[:0]
     if isinstance(critic, DiffusionCritic):
         critic.noise_levels = torch.tensor(source.noise_levels)
-    critic.calibrate(nodes, rows[:SAMPLE])
+    critic.calibrate(nodes, rows)
 
     end, generator = int(nodes.lengths.max()), Generator(device).manual_seed(seed)
     critic, nodes, rows, held_rows = critic.to(device), nodes.to(device), rows.to(device), held_rows.to(device)
-    optimizers = _optimizers(critic)
+    optimizer = torch.optim.AdamW(critic.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+    bounds = _chances(nodes)[rows].double().cumsum(0)
 
     def explained() -> float | None:
         return _explained(critic, nodes, held_rows.split(fitting.batch), end) if len(held_rows) else None
 
     with torch.enable_grad():
         for step in range(fitting.steps):
-            batch = rows[torch.randint(len(rows), (fitting.batch,), generator=generator, device=device)]
+            draws = torch.rand(fitting.batch, generator=generator, device=device, dtype=bounds.dtype) * bounds[-1]
+            batch = rows[torch.searchsorted(bounds, draws)]
             loss, _ = critic.train().loss(nodes, batch, end, generator)
             if step % REPORT_EVERY == 0 or step == fitting.steps - 1:
                 if not loss.isfinite():
@@ -81,11 +81,8 @@ def fit(
             critic.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(critic.parameters(), 1.0)
-            for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = fitting.rate * min(
-                    (step + 1) / WARMUP, 1, 2 - 2 * step / fitting.steps
-                )
-                optimizer.step()
+            optimizer.param_groups[0]["lr"] = fitting.rate * min((step + 1) / WARMUP, 1, 2 - 2 * step / fitting.steps)
+            optimizer.step()
     return critic.requires_grad_(False).eval(), explained()
 
 
@@ -103,12 +100,16 @@ def _layout(source: Source, nodes: Nodes, shape: CriticShape) -> Layout:
     return Layout.parse(shape.model_dump() | sizes)
 
 
-def _optimizers(critic: FittedCritic) -> list[torch.optim.Optimizer]:
-    """Muon takes the transformer's matrices, and AdamW the rest."""
-    weights = dict(critic.named_parameters())
-    matrices = [weights.pop(name) for name in list(weights) if name.startswith("blocks.") and weights[name].ndim == 2]
-    adam = torch.optim.AdamW(weights.values(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
-    return [adam, Muon(matrices)] if matrices else [adam]
+def _chances(nodes: Nodes) -> Tensor:
+    """Weigh each node [B] by how much the scores of its task vary: where they all agree, there is little to learn."""
+    if nodes.embeddings is not None:
+        return torch.ones_like(nodes.scores)
+
+    def task_means(values: Tensor) -> Tensor:
+        return (nodes.owners.bincount(values) / nodes.owners.bincount())[nodes.owners]
+
+    spreads = task_means((nodes.scores - task_means(nodes.scores)).abs())
+    return spreads + spreads.mean() / 10 + 1e-9
 
 
 @torch.no_grad()

@@ -38,7 +38,7 @@ class Guide:
         for previous, length, kept in self._steps(simulator):
             simulator.ledger.charge(beams.accounts, self.critic.flops(previous, length, self.children))
             proposal = simulator.propose(beams)
-            values, memory = self.critic.values(simulator, memory, proposal, length)
+            values, memory = self.critic.values(simulator, memory, proposal, previous, length)
             merits = values + self.trust * (proposal.stem.logprobs[:, None] + proposal.logprobs)
             merits = merits + self.jitter * normal(proposal.stem.keys, (self.children,))
             merits = merits.masked_fill(~proposal.mask[:, : self.children], -torch.inf).view(size, -1)

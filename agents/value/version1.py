@@ -74,7 +74,9 @@ class ValueNetwork(Critic):
     def start(self, simulator: Simulator, tasks: Sequence[Task]) -> Memory:
         return [simulator.embed_prompts([task.prompt for task in tasks])]
 
-    def values(self, simulator: Simulator, memory: Memory, proposal: Proposal, length: int) -> tuple[Tensor, Memory]:
+    def values(
+        self, simulator: Simulator, memory: Memory, proposal: Proposal, previous: int, length: int
+    ) -> tuple[Tensor, Memory]:
         (prompts,), tokens = memory, torch.cat([proposal.stem.tokens[:, :length], proposal.tokens], 1)
         positions = torch.arange(tokens.shape[1], device=tokens.device).clamp_max(length)
         terms = self.terms(prompts, positions[None], tokens, simulator.token_features(tokens))

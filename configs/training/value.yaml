@@ -9,7 +9,7 @@ worlds:
     rounds:  # One flow step ranks images as well as four do.
       - {tasks: 3800, budget: 24, settings: {env: {quality: {steps: 1}}}}
     network: {horizon: 9}  # Later tokens draw the backdrop.
-    fitting: {steps: 6000, batch: 256}
+    fitting: {steps: 6000, batch: 256, rate: 0.006}
     comparison: {prompts: 200}
   sprites-grid: {network: {horizon: null}}
   flexar: {network: {horizon: 32}}
@@ -17,5 +17,6 @@ worlds:
   ddpm-cifar:
     rounds:
       - {tasks: 768, budget: 16}
+    network: {hidden: 256}
     fitting: {steps: 6000, batch: 512, rate: 0.003}
     comparison: {prompts: 16, budget: 4}
