@@ -22,9 +22,10 @@ from soto_env.worlds.registry import read_world_config
 
 SHIPPED = Path(__file__).parent / "shipped"
 
-# The defaults for each kind of critic. A diffusion world's candidates are free, but each beam costs a whole pass.
-TOKEN_DEFAULTS = {"width": 8, "children": 32, "trust": 0.03, "jitter": 0.05, "env": {"schedule": "single"}}
-DIFFUSION_DEFAULTS = {"width": 1, "children": 1024, "jitter": 0.0, "env": {"schedule": "single"}}
+# The defaults for each kind of critic. A prior's unlikely tokens are new to the critic, so only a few are valued.
+TOKEN_DEFAULTS = {"width": 8, "children": 8, "trust": 0.03, "jitter": 0.05, "env": {"coverage": 0.95}}
+DIFFUSION_DEFAULTS = {"width": 1, "jitter": 0.0}  # Each beam costs a whole pass of the model.
+UNIFORM_CHILDREN = 1024  # Without a prior, every token is as familiar as any other.
 
 
 class Learned(SavedAgent):
@@ -61,8 +62,11 @@ class Learned(SavedAgent):
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         saved = self._saved(simulator)
-        layout = saved._layout()
-        kind = {} if layout is None else DIFFUSION_DEFAULTS if layout.sample else TOKEN_DEFAULTS
+        kind: dict[str, Any] = {}
+        if layout := saved._layout():
+            kind = merge(DIFFUSION_DEFAULTS if layout.sample else TOKEN_DEFAULTS, {"env": {"schedule": "single"}})
+            if saved.info.trained_for(simulator.world.config).prior == "uniform":
+                kind["children"] = UNIFORM_CHILDREN
         return merge(kind, SavedAgent.defaults(saved, simulator), {"sha256": saved.sha256})
 
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:

@@ -46,9 +46,10 @@ class Matcher(nn.Module):
     @torch.no_grad()
     def count(self, text: Tensor, mask: Tensor, tasks: Tensor, tokens: Tensor) -> None:
         """Set the profiles from pairs of `tasks` [P], which index the prompts [T, M, E], and `tokens` [P]."""
-        vectors, rank = text[mask], self.whitening.shape[1]
-        variances, axes = (part[..., -rank:] for part in torch.linalg.eigh(vectors.T @ vectors / len(vectors)))
-        self.whitening = axes * (variances + RIDGE * variances.mean()).clamp_min(1e-6).rsqrt()
+        vectors, rank = text[mask].double(), self.whitening.shape[1]
+        ridge = (RIDGE * vectors.square().mean() + 1e-6) * torch.eye(vectors.shape[1])
+        variances, axes = torch.linalg.eigh(vectors.T @ vectors / len(vectors) + ridge)
+        self.whitening.copy_((axes * variances.rsqrt())[:, -rank:])
         words = self.words(text, mask)
         prompts = words.sum(1) - words.sum(1).mean(0)
         with torch.sparse.check_sparse_tensor_invariants():

@@ -1,10 +1,12 @@
+from dataclasses import replace
+from itertools import pairwise
+
 import pytest
 import tiny_diffusion
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from toy_world import PROMPTS, ToyVerifier, phase, toy_world
 
@@ -15,6 +17,7 @@ from soto_agents.recordings import read_recordings
 from soto_agents.training import parse_training
 from soto_agents.value.critic import Layout
 from soto_agents.value.fitting import build_critic
+from soto_agents.value.matching import Matcher
 from soto_env import Simulator, SotoError, load_world
 
 UNSEEN = ["a pink bus", "three owls", "a grey boat", "an old tree"]
@@ -48,7 +51,11 @@ class Opaque:
 def train(folder, simulator, samples, steps):
     """Fit a critic to plain samples of `PROMPTS`, and return its folder."""
     BestOfN(samples=samples, record=str(folder / "nodes")).search(simulator, PROMPTS, 10_000, seed=9)
-    config = {"method": "value", "recordings": [str(folder / "nodes")], "network": {"width": 16, "depth": 1}}
+    config = {
+        "method": "value",
+        "recordings": [str(folder / "nodes")],
+        "network": {"width": 8, "hidden": 32, "depth": 1},
+    }
     parse_training(config | {"fitting": {"steps": steps, "batch": 48, "rate": 0.01}}).run(folder / "policy")
     return folder / "policy"
 
@@ -72,11 +79,15 @@ def trained(tmp_path_factory, diffusion):
     """For each kind of critic and verifier, a simulator and a critic's folder."""
     simulators = {
         "tokens, score": Simulator(toy_world(micro_batch=512), **DEAR),
-        "tokens, embedding": Simulator(toy_world(), LinearEncoder()),
+        "tokens, embedding": Simulator(toy_world(micro_batch=512), LinearEncoder()),
         "diffusion, score": Simulator(diffusion, Opaque()),
         "diffusion, embedding": Simulator(diffusion, LinearEncoder()),
     }
-    sizes = dict.fromkeys(simulators, (100, 120)) | {"tokens, score": (600, 400), "diffusion, score": (100, 250)}
+    sizes = dict.fromkeys(simulators, (100, 120)) | {
+        "tokens, score": (600, 400),
+        "tokens, embedding": (400, 300),
+        "diffusion, score": (100, 250),
+    }
     return {
         kind: (sim, train(tmp_path_factory.mktemp("critic"), sim, *sizes[kind])) for kind, sim in simulators.items()
     }
@@ -98,8 +109,9 @@ def test_the_stated_flops_are_those_that_torch_counts(trained, kind):
     state, memory, previous = simulator.start(PROMPTS[:1]), None, -1
     for length in (0, 1, 3):
         proposal = simulator.propose(state)
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            _, memory = critic.values(simulator, memory or critic.start(simulator, state.tasks), proposal, length)
+        with FlopCounterMode(display=False) as counter:
+            memory = memory or critic.start(simulator, state.tasks)
+            _, memory = critic.values(simulator, memory, proposal, previous, length)
         assert critic.flops(previous, length, 7) == counter.get_total_flops()
         state, previous = simulator.advance(state, [0]), length
 
@@ -114,23 +126,32 @@ def test_the_agent_spends_nearly_all_of_its_budget_and_no_more(trained, kind, bu
 
 def test_reading_tokens_step_by_step_gives_the_values_that_training_saw(trained):
     simulator, folder = trained["tokens, embedding"]
-    critic, (_, nodes), rows = load(folder), read_recordings([folder.parent / "nodes"]), torch.tensor([0])
+    critic, (_, nodes) = load(folder), read_recordings([folder.parent / "nodes"])
+    critic.own = critic.final  # `loss` returns the value by that output.
     simulator = simulator.variant(schedule=[2, 3, 7, 8])
     state = simulator.start([PROMPTS[nodes.owners[0]]])
     memory = critic.start(simulator, state.tasks)
-    critic.change.zero_()  # A value is then the stem's own.
-    memory[1] = memory[1] * 0
-    for length in (0, 2, 3, 7):
-        values, memory = critic.values(simulator, memory, simulator.propose(state), length)
-        stem, state = state, simulator.advance(state, [0])
-    nodes.tokens[0], nodes.lengths[0] = stem.tokens[0], 7
-    assert values[0, 0].item() == pytest.approx(critic.loss(nodes, rows, 7, None)[1].item(), abs=0.01)
+    for previous, length in pairwise((-1, 0, 2, 3, 7)):
+        values, memory = critic.values(simulator, memory, simulator.propose(state), previous, length)
+        state = simulator.advance(state, [1])
+    nodes.tokens[0] = state.tokens[0]
+    nodes = replace(nodes, ids=torch.arange(23), features=simulator.token_features(torch.arange(23)))
+    assert values[0, 1].item() == pytest.approx(critic.loss(nodes, torch.tensor([0]), 8, None)[1].item(), abs=0.01)
+
+
+def test_a_token_matches_the_word_that_it_was_drawn_for():
+    generator = torch.Generator().manual_seed(0)
+    vectors, words = torch.randn(40, 64, generator=generator), torch.randint(40, (500, 3), generator=generator)
+    matcher, text, mask = Matcher(40, 64), vectors[words], torch.ones(500, 3, dtype=torch.bool)
+    matcher.count(text, mask, torch.arange(500).repeat_interleave(3), words.flatten())
+    gates = matcher(matcher.words(text, mask), torch.arange(40).expand(500, -1))[..., 0]
+    assert ((gates > 0.5) == (torch.arange(40)[:, None] == words[:, None])).float().mean() > 0.99
 
 
 def test_past_its_horizon_a_critic_leaves_the_tokens_to_the_prior(trained, tmp_path):
     simulator, folder = trained["tokens, score"]
     config = {"method": "value", "recordings": [str(folder.parent / "nodes")], "fitting": {"steps": 2}}
-    parse_training(config | {"network": {"width": 16, "horizon": 3}}).run(tmp_path / "short")
+    parse_training(config | {"network": {"width": 8, "hidden": 32, "horizon": 3}}).run(tmp_path / "short")
     (answer,) = make_agent(str(tmp_path / "short")).search(simulator, PROMPTS[:1], 6)
     assert any(answer.actions[:3]) and answer.actions[3:] == (0,) * 5 and 5.8 < answer.spent <= 6
 

@@ -129,7 +129,7 @@ def test_a_recording_and_a_critic_of_format_2_open():
         [3, 3, 2, 3],
     )
     (answer,) = make_agent(str(STORED / "value-v2")).search(Simulator(toy_world()), PROMPTS[:1], 400)
-    assert answer.tokens == (10, 9, 3, 10, 20, 4, 16, 10)
+    assert answer.tokens == (6, 16, 18, 16, 16, 2, 6, 8)
 
 
 def test_a_recording_of_format_1_trains_alone_and_with_newer_files(tmp_path):
