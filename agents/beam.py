@@ -62,7 +62,8 @@ class Beam(SearchAgent):
 
     def defaults(self, simulator: Simulator) -> dict[str, Any]:
         tuned = super().defaults(simulator)
-        if simulator.settings.prior != "uniform" or (tuned and simulator.world.config.env.get("prior") == "uniform"):
+        has_prior = simulator.settings.prior != "uniform" or simulator.world.holds_prior
+        if has_prior or (tuned and simulator.world.config.env.get("prior") == "uniform"):
             return tuned
         # The paper's training-free search. With no prior to fill in tokens, each one has to be chosen.
         vocab_size, max_length = simulator.world.token_space()

@@ -108,7 +108,7 @@ class RunConfig(Settings):
         """Return the agent and its simulator, having checked the settings and loaded no model."""
         check_budget(self.budget)
         agent, simulator = make_agent(self.agent, **self.settings), _simulator(dict(self), self.device)
-        if simulator.settings.prior == "uniform" and self.agent_name != "direct":
+        if simulator.settings.prior == "uniform" and self.agent_name != "direct" and not simulator.world.has_logprobs:
             verifier = simulator.world.describe_verifier(self.verifier)
             if isinstance(verifier, dict) and verifier.get("name") == "likelihood":
                 raise SotoError(

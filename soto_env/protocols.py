@@ -77,7 +77,8 @@ class StatefulDetokenizer(Protocol):
 
     A token is the index of a seeded random draw, so all tokens are equally likely and the world needs no prior. One
     step is `prepare`, which siblings share, and then `extend`. An optional `encode(images, roots)` returns the ids
-    [B, N] that bring the empty prefixes `roots` nearest to the images. Methods are only given caches of its own making.
+    [B, N] that bring the empty prefixes `roots` nearest to the images. An optional `last_logprobs(cache)` returns the
+    log-probability [B] of what each row's latest token drew. Methods are only given caches of its own making.
     """
 
     vocab_size: int

@@ -10,6 +10,7 @@ env:
   top_p: 0.0
   coverage: 1.0
 worlds:
+  infinity: {settings: {lookahead: null, rollout: sampled}}
   janus:  # Its siblings sample the whole step apart, and then sample on to the end.
     settings: {lookahead: null, rollout: sampled}
     env: {branch_at: first}

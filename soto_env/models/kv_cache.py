@@ -19,19 +19,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from soto_env.errors import SotoError
-from soto_env.models.flexar.config import FlexARConfig
 
 Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What a cache needs to know of a transformer. `max_length` counts all positions, those of a prompt included."""
+
+    depth: int
+    heads: int
+    head_size: int
+    max_length: int
 
 
 def to_device(array: NDArray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def capacity(config: FlexARConfig, positions: int) -> int:
+def capacity(shape: CacheShape, positions: int) -> int:
     """Return how many positions a store sets aside in order to hold `positions`. It grows at most 16 times."""
-    block = max(4, -(-config.max_length // 16))
-    return min(config.max_length, -(-positions // block) * block)
+    block = max(4, -(-shape.max_length // 16))
+    return min(shape.max_length, -(-positions // block) * block)
 
 
 class Store:
@@ -43,10 +52,10 @@ class Store:
         used: How many rows have been handed out; none is handed out twice.
     """
 
-    def __init__(self, config: FlexARConfig, rows: int, branches: int, like: Tensor) -> None:
-        self.config, self.branches = config, branches
-        shape = (rows, 2, branches * config.heads, 0, config.head_size)
-        self.layers = [like.new_zeros(shape) for _ in range(config.depth)]
+    def __init__(self, shape: CacheShape, rows: int, branches: int, like: Tensor) -> None:
+        self.shape, self.branches = shape, branches
+        size = (rows, 2, branches * shape.heads, 0, shape.head_size)
+        self.layers = [like.new_zeros(size) for _ in range(shape.depth)]
         self.filled = np.zeros(rows, np.int64)
         self.used = 0
 
@@ -57,7 +66,7 @@ class Store:
     def reserve(self, positions: int) -> None:
         for index, old in enumerate(self.layers):
             if old.shape[3] < positions:
-                more = capacity(self.config, positions) - old.shape[3]
+                more = capacity(self.shape, positions) - old.shape[3]
                 self.layers[index] = torch.nn.functional.pad(old, (0, 0, 0, more))
 
     def copy_rows(self, rows: Indices, source: "Store", source_rows: Indices, positions: int) -> None:
@@ -72,7 +81,7 @@ class FlexARCache:
 
     Attributes:
         hidden: What the head reads for each row's next token, already guided [B, D].
-        prompts: Each row's encoded prompt [B], shared by reference.
+        prompts: What the prior keeps of each row's prompt [B], shared by reference.
         stores: Each row's `Store` [B], which is freed with the last row that points to it.
         slots: Each row's row in its store [B].
         positions: How many positions each row has, counting the start [B].
@@ -122,7 +131,7 @@ class FlexARCache:
         limit = len(self) + len(self) // 4
         if store.used + moves.sum() > min(limit, len(store.filled)):
             # A batch that was joined tends to be joined again, as episodes restart: leave room for the newcomers.
-            store = Store(store.config, limit if len(sources) > 1 else len(self), store.branches, store.layers[0])
+            store = Store(store.shape, limit if len(sources) > 1 else len(self), store.branches, store.layers[0])
             moves[:] = True
 
         slots = self.slots.copy()

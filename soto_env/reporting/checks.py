@@ -61,7 +61,7 @@ class Checker:
         verifier = self.world.verifier(self._verifier)
         members = [member for member, _ in verifier.members] if isinstance(verifier, Ensemble) else [verifier]
         shapes = draw_shapes(self.world.device)
-        samples = sample_pictures(self.simulator) if self._has_prior else None
+        samples = sample_pictures(self.simulator) if self._has_prior or self.world.holds_prior else None
         # Shapes owe nothing to the prior, so they show which model is at fault. A narrow world has never seen them.
         sets = [shapes] if can_draw(self.simulator, shapes.tasks) else []
         sets += [samples] if samples else []

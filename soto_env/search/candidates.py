@@ -87,6 +87,8 @@ class Sampler:
             self.ledger.charge(stem.accounts, self.costs.appending(lengths, lengths + 1))
             self.ledger.decoder_passes += len(stem) * self.decoder.passes
             cache = self.decoder.extend(cache, tokens)
+            if drawn := getattr(self.decoder.detokenizer, "last_logprobs", None):
+                logprobs = drawn(cache)
         return replace(
             stem,
             tokens=stem.tokens.scatter(1, stem.lengths[:, None], tokens[:, None]),
@@ -131,7 +133,7 @@ class Sampler:
 
     def read(self, state: State, lengths: np.ndarray, targets: np.ndarray, given: Tensor) -> State:
         """Like `fill` with every token given, in one parallel pass for equally long rows if the prior has one."""
-        if not isinstance(self.prior, ExtendsMany) or state.cache is None:
+        if not isinstance(self.prior, ExtendsMany) or state.cache is None or not len(state):
             return self.fill(state, lengths, targets, given=given)
         self._charge_drawing(state, lengths, targets)
         parts = []

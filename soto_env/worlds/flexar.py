@@ -14,7 +14,7 @@ from soto_env.errors import CheckpointError, SotoError
 from soto_env.models.checkpoint import empty_weights
 from soto_env.models.flexar import FlexAR, FlexARPrior, Release, T5Encoder, load_flexar, read_release
 from soto_env.models.flexar.labels import class_prompt
-from soto_env.models.flexar.prior import row_bytes
+from soto_env.models.flexar.prior import cache_shape, row_bytes
 from soto_env.models.flexar.text import empty_t5, t5_source
 from soto_env.models.flextok import FlexTok, FlexTokConfig, load_flextok, read_flextok
 from soto_env.models.flextok.decoder import Decoder, Timing
@@ -127,7 +127,7 @@ class FlexARWorld(FlexARFiles):
         weights["prior"] = weight_bytes(prior, self.dtype)
         if config.text_width is not None:
             weights["text encoder"] = weight_bytes(empty_t5(t5_source(self.text_encoder)), self.dtype)
-        return Footprint(weights, partial(row_bytes, config, self.dtype), config.max_length)
+        return Footprint(weights, partial(row_bytes, cache_shape(config), self.dtype), config.max_length)
 
     @cached_property
     def _tokenizer_config(self) -> FlexTokConfig:

@@ -22,8 +22,12 @@ from soto_env.worlds.world import World, WorldConfig
 FAMILIES = {
     "diffusers": "soto_env.worlds.diffusion:DiffusionWorld",
     "flexar": "soto_env.worlds.flexar:FlexARWorld",
+    "infinity": "soto_env.worlds.infinity:InfinityWorld",
     "janus": "soto_env.worlds.janus:JanusWorld",
+    "llamagen": "soto_env.worlds.llamagen:LlamaGenWorld",
+    "semanticist": "soto_env.worlds.semanticist:SemanticistWorld",
     "sprites": "soto_env.worlds.sprites.loader:SpritesWorld",
+    "titok": "soto_env.worlds.titok:TiTokWorld",
     "upstream": "soto_env.worlds.upstream:UpstreamWorld",
 }
 USERS_WORLDS = Extensions(

@@ -26,7 +26,7 @@ from soto_env.verifiers import describe_verifier, load_verifier, parse_verifier
 from soto_env.worlds.memory import Footprint
 
 HASHED_EMBEDDING_SIZE = 64
-PHOTOGRAPHIC_FAMILIES = ("diffusers", "flexar", "janus", "upstream")
+PHOTOGRAPHIC_FAMILIES = ("diffusers", "flexar", "infinity", "janus", "llamagen", "semanticist", "titok", "upstream")
 
 VerifierSpec = str | Mapping[str, Any] | Sequence[Any] | AnyVerifier
 
@@ -88,6 +88,12 @@ class World(ABC):
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """For a plugin's or an entry point's class: what its YAML file would hold, when it is named as the world."""
+
+    holds_prior: ClassVar[bool] = False
+    """Whether a stateful detokenizer holds the model's conditional prior, so that uniform tokens follow the prompt."""
+
+    has_logprobs: ClassVar[bool] = False
+    """Whether that detokenizer has `last_logprobs`, so that `likelihood` means something under the uniform prior."""
 
     # Set on the worlds that `load_world` shares: the call that returns the same world in any process.
     _lookup: tuple[Any, ...] | None = None

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import tiny_diffusion
+import tiny_releases
 import torch
 import yaml
 from tiny_worlds import GOLDEN
@@ -37,6 +38,10 @@ def diffusers(write):
     return lambda folder, _: str(tiny_diffusion.write_world(folder, write, steps=3, verifier=SMALL["verifier"]))
 
 
+def pickled(base, **more):
+    return lambda folder, downloads: world_file(folder, **tiny_releases.write(base, folder, downloads), **SMALL | more)
+
+
 def upstream(folder, _):
     from benchmarks.presets import PRESETS
     from benchmarks.weights import write_weights
@@ -56,8 +61,12 @@ COPIES = {
         "gridar": released("gridar-3b", "prior", "gridar", published=None),
         "c2i": released("flexar-c2i", "prior", "c2i"),
     },
+    "infinity": {"infinity": pickled("infinity-2b", env={"schedule": [1, 2, 3, 4]})},
     "janus": {"janus": released("janus-pro-1b", "model", "janus", env={"schedule": [3, 6, 9]})},
+    "llamagen": {"c2i": pickled("llamagen-c2i"), "t2i": pickled("llamagen-t2i")},
+    "semanticist": {"c2i": pickled("semanticist")},
     "sprites": {"sprites": lambda *_: "sprites"},
+    "titok": {name: pickled(name) for name in ("titok-l32", "one-d-piece")},
     # The authors' packages are not on PyPI, so this one runs only where they have been installed.
     "upstream": {"upstream": upstream} if all(map(find_spec, ["flextok", "l3m", "flextok_ar"])) else {},
 }

@@ -18,7 +18,7 @@ from soto_env.models.flexar.network import FlexAR
 from soto_env.models.flexar.release import load_flexar, read_release
 from soto_env.models.flexar.stepping import Stepper
 from soto_env.models.flexar.text import EncodedPrompt, PromptCache, T5Encoder, TextEncoder, distinct
-from soto_env.models.kv_cache import FlexARCache, Store, capacity, to_device
+from soto_env.models.kv_cache import CacheShape, FlexARCache, Store, capacity, to_device
 from soto_env.protocols import PriorCache
 
 
@@ -28,9 +28,14 @@ def count_branches(guidance: float) -> int:
     return 1 if guidance == 1 else 2
 
 
-def row_bytes(config: FlexARConfig, dtype: torch.dtype, length: int, guidance: float) -> int:
-    """Return `FlexARPrior.cache_bytes` from a config alone."""
-    return 2 * count_branches(guidance) * config.depth * config.width * capacity(config, length + 1) * dtype.itemsize
+def cache_shape(config: FlexARConfig) -> CacheShape:
+    return CacheShape(config.depth, config.heads, config.head_size, config.max_length)
+
+
+def row_bytes(shape: CacheShape, dtype: torch.dtype, length: int, guidance: float) -> int:
+    """Return the size of the keys and values of one row of `length` tokens."""
+    values = shape.depth * shape.heads * shape.head_size * capacity(shape, length + 1)
+    return 2 * count_branches(guidance) * values * dtype.itemsize
 
 
 def own_cache(cache: PriorCache) -> FlexARCache:
@@ -82,7 +87,7 @@ class FlexARPrior:
             encoded[:] = self._encode(unique)
         no_tokens = like.new_empty(rows * branches, 0, self.config.width)
         x = self.model.inputs(no_tokens, to_device(labels, like.device).flatten())
-        store = Store(self.config, rows, branches, x.to(self.model.dtype))
+        store = Store(cache_shape(self.config), rows, branches, x.to(self.model.dtype))
         stores, positions = np.full(rows, store), np.zeros(rows, np.int64)
         blank = FlexARCache(guidance, x[::branches, 0], encoded, stores, store.take_rows(rows), positions)
         return self._feed(blank, x.view(rows, branches, self.config.width))[torch.from_numpy(which)]
@@ -152,7 +157,7 @@ class FlexARPrior:
 
         While rows are copied, the old ones exist too. A batch joined from several caches reserves a quarter more rows.
         """
-        return row_bytes(self.config, self.model.dtype, length, guidance)
+        return row_bytes(cache_shape(self.config), self.model.dtype, length, guidance)
 
     def _labels(self, prompts: Sequence[str]) -> list[int]:
         assert self.config.num_classes is not None
