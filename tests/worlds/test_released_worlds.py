@@ -87,7 +87,8 @@ def test_a_paper_config_means_the_papers_setting_for_its_world(config, name, sch
 
 
 def test_janus_siblings_sample_the_whole_step_apart(tiny):
-    (answer,) = Beam().search(Simulator(tiny("janus-pro-1b"), Brightness(), "cpu"), [PROMPT], budget=12)
+    simulator = Simulator(tiny("janus-pro-1b"), Brightness(), "cpu", coverage=1)  # The tiny prior is sure of token 1.
+    (answer,) = Beam().search(simulator, [PROMPT], budget=12)
     siblings = [node.tokens for node in answer.trace if node.length == 3]
     assert all(len(set(column)) > 1 for column in zip(*siblings, strict=True)) and len(siblings) > 2
 
