@@ -64,9 +64,8 @@ class Guide:
         wanted = replace(self, extra=(width - 1) * choices).cost(simulator)
         nearest = affordable(simulator, wanted, budget + wanted / simulator.costs.unit / 2)
         count = affordable(simulator, self.cost(simulator), budget, nearest)
-        return replace(
-            self, extra=largest(lambda n: fits(count, extra=n), 0, (MAX_WIDENING * width - 1) * choices)
-        ), count
+        extra = largest(lambda n: fits(count, extra=n), 0, (MAX_WIDENING * width - 1) * choices)
+        return replace(self, extra=extra), count
 
     def cost(self, simulator: Simulator) -> float:
         """Return the most FLOPs that one sample takes, with its scoring."""

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 MAX_RANK = 128
 THRESHOLDS = (2.0, 5.0)  # In standard deviations of a match with an unrelated word.
 GATES = 2 * len(THRESHOLDS)
-PSEUDO_COUNT = 8  # Shrinks the profiles of rare tokens towards zero.
 RIDGE = 0.01  # Keeps the whitening from blowing up directions in which the words barely vary.
 
 
@@ -56,6 +55,5 @@ class Matcher(nn.Module):
             pairs = torch.sparse_coo_tensor(
                 torch.stack([tokens, tasks]), torch.ones(len(tasks)), (len(self.profiles), len(text))
             )
-        profiles = pairs @ prompts / (tokens.bincount(minlength=len(self.profiles))[:, None] + PSEUDO_COUNT)
         # Each profile gets unit length, so its match with an unrelated word has about unit variance.
-        self.profiles.copy_(F.normalize(profiles, dim=1))
+        self.profiles.copy_(F.normalize(pairs @ prompts, dim=1))
