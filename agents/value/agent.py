@@ -104,11 +104,12 @@ class Learned(SavedAgent):
         return build_critic(layout, world) if layout else ValueNetwork(ValueShape.parse(self.info.network), world)
 
     def _reader(self, simulator: Simulator) -> Simulator:
-        """Under another verifier, a dual encoder's critic still needs its own encoder's embedding of the prompt."""
-        layout, own = self._layout(), Objective(verifier=self.info.trained_for(simulator.world.config).verifier)
-        if layout and layout.embedding and own.difference(Objective.of(simulator)):
-            return Simulator(simulator.world, own.verifier, prior=simulator.settings.prior)
-        return simulator
+        """Under another verifier or prior, a critic still reads prompts through the encoders that it was trained on."""
+        layout, own = self._layout(), self.info.trained_for(simulator.world.config)
+        if layout is None or not own.difference(Objective.of(simulator)):
+            return simulator
+        verifier = own.verifier if layout.embedding else simulator.keywords["verifier"]
+        return Simulator(simulator.world, verifier, prior=own.prior or simulator.settings.prior)
 
 
 def _shipped() -> list[str]:

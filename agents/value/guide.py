@@ -22,7 +22,7 @@ class Guide:
     """Draws one sample for each empty prefix. `Learned` describes `children`, `trust` and `jitter`.
 
     Attributes:
-        reader: The simulator in which the critic reads tasks, which has the verifier that it was trained for.
+        reader: The simulator in which the critic reads tasks, with the verifier and prior of its training.
         extra: The beams beyond one a step. They are dealt to the steps in turns, early steps first.
     """
 
