@@ -85,9 +85,8 @@ class Revise(SearchAgent):
     def solve(self, simulator: Simulator, tasks: Sequence[Task], budget: float, seed: int) -> None:
         end, ends = simulator.schedule[-1], simulator.schedule[: self.steps]
         simulator = simulator.variant(schedule=list(range(1, end + 1)))
-        least = (
-            self._cost(simulator, 0, end) + MIN_EDITS * self._cost(simulator, 0, ends[0]) + simulator.price(0).finish
-        )
+        edits = MIN_EDITS * self._cost(simulator, 0, ends[0])
+        least = self._cost(simulator, 0, end) + edits + simulator.price(0).finish
         roots, turn = simulator.start(tasks, seed), 0
         while turn < budget and len(live := np.flatnonzero(simulator.left(roots) >= least)):
             state = simulator.reseed(roots[live], sample_seeds(roots[live], np.full(len(live), turn)))
