@@ -71,7 +71,7 @@ class RunOptions:
     out: Annotated[Path | None, flag("DIR")] = None
     """The folder to write to. Default: one under runs/."""
     record: Annotated[str | None, flag("DIR")] = None
-    """Add the scored nodes to this recording, for a value network to learn from."""
+    """Add the scored nodes to this recording, for a critic to learn from."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff, flag()] = False
     """Print the result as one JSON object."""
 

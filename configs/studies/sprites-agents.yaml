@@ -12,4 +12,4 @@ grid:
     smc: {agent: smc}
     mcts: {agent: mcts}
     learned: {agent: learned}
-  seed: [0, 1]
+  seed: [0, 1, 2]

@@ -5,7 +5,7 @@ judge:
   classes: [airplane, car, bird, cat, deer, dog, frog, horse, ship, truck]
   colors: [red, yellow, green, blue, brown, black, white]
 prompts: cifar-train
-budget: 16
+budget: 24
 quality: {steps: 1, guidance: 1.0, apg: false}
 micro_batch: 16
 env:

@@ -77,6 +77,7 @@ def everything(world):
 
 @pytest.fixture(scope="module")
 def plain_results():
+    registry.forget_worlds()  # Freshly loaded models on both sides, since the comparison is bit for bit.
     return everything("sprites")
 
 
